@@ -1,0 +1,72 @@
+"""What a supervisor and the controller say to each other.
+
+The supervisor is the Ray job `python -m outlast.supervisor JOB EPOCH`. It calls the controller, never the
+reverse, so training goes on while the controller is away. A call from an old epoch is answered with 409.
+
+    GET  /internal/jobs/{job}/{epoch}/assignment   -> Assignment
+    GET  /internal/jobs/{job}/{epoch}/code         -> the zip archive
+    POST /internal/jobs/{job}/{epoch}/report       Report -> Directive
+"""
+
+from pydantic import BaseModel
+
+from outlast.records import Event, Progress
+from outlast.spec import JobSpec
+
+ADDRESS_VARIABLE = "OUTLAST_CONTROLLER_ADDRESS"
+TOKEN_VARIABLE = "OUTLAST_SUPERVISOR_TOKEN"
+RAY_NAMESPACE = "outlast"
+
+
+def agent_name(node: str) -> str:
+    return f"outlast-agent-{node}"
+
+
+class Directive(BaseModel):
+    """What the controller wants of a job now."""
+
+    slots: dict[str, int] = {}
+    """Workers granted on each Ray node, spares included. The supervisor converges on it at a safe moment."""
+    min_workers: int
+    max_workers: int
+    """The spec's range, or the size set by `platform resize`."""
+    shortfall: str = ""
+    """Why fewer than `min_workers` are granted, when that is so."""
+    lost_nodes: list[str] = []
+    """Nodes once granted to this job that are known to be gone."""
+    cancel: bool = False
+
+
+class Assignment(BaseModel):
+    job_id: str
+    spec: JobSpec
+    gpus_per_worker: int
+    """`resources.gpu`, with `auto` settled."""
+    checkpoint_path: str
+    """This run's own folder, as an absolute path or a URL."""
+    resume_from: str | None
+    """Another run's folder to start from while this run has no checkpoint of its own."""
+    progress: Progress
+    """Where earlier supervisors left the job. `time_spent` is complete up to this reply."""
+    directive: Directive
+
+
+class LogLines(BaseModel):
+    rank: int | None
+    """None for a trainer that has no rank yet."""
+    lines: list[str]
+
+
+class Report(BaseModel):
+    sequence: int
+    """Counts from 1 in each epoch. A report sent again after a lost reply is applied once."""
+    progress: Progress
+    """A final state is reported only after every process of the job has ended."""
+    events: list[Event] = []
+    logs: list[LogLines] = []
+    held: dict[str, int] = {}
+    """Workers that exist on each node. Capacity taken from a job is free once it is gone from here."""
+    silent_nodes: list[str] = []
+    """Nodes on which this job has lost contact with a worker since the last report."""
+    useful_workers: int | None = None
+    """The most workers that the job can use, when its script sets a limit."""
