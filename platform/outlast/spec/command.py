@@ -1,0 +1,107 @@
+"""Turns a spec's `run` into the command of one rank."""
+
+import re
+import shlex
+import textwrap
+from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from pathlib import PurePosixPath
+
+from outlast.spec.launchers import Launch, find_launch
+from outlast.spec.shell import ShellLine, line_of_words, split_line
+
+MAX_COMMAND_CHARACTERS = 100_000
+"""Linux passes a program no single argument over 128 KiB, and a shell line is one argument."""
+
+SHELLS = ("bash", "sh", "zsh", "dash")
+# Without these, `python train.py | tee log` and a failing first line of several would count as success.
+_STRICT_SHELL = "set -eo pipefail; "
+_BUILTINS = {".", ":", "!", "[", "[[", "cd", "eval", "exec", "exit", "export", "set", "source", "time", "ulimit"}
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    """From leading `VAR=value` words. Kept apart so that a Python script can still be forked warm."""
+    first_program: list[str] = field(default_factory=list)
+    """The words of the first thing to run, which in a shell line come before any operator or expansion."""
+    torchrun: Launch | None = None
+
+
+def parse_command(run: str | list[str]) -> Command:
+    typed = run if isinstance(run, str) else shlex.join(run)
+    if len(typed) > MAX_COMMAND_CHARACTERS:
+        raise ValueError(f"is over {MAX_COMMAND_CHARACTERS:,} characters long. Move it into a script.")
+    if "\0" in typed:
+        raise ValueError("holds a NUL character, which no command can. Remove it.")
+    line = split_line(typed) if isinstance(run, str) else line_of_words(run)
+    if not line.commands or not line.commands[0][0].value:
+        raise ValueError("is empty. Write the command of one worker, such as `run: python train.py`.")
+    if line.has_open_quote and "<<" not in line.text:
+        raise ValueError("has a quote that is never closed. Close it, or put a backslash before it.")
+
+    words = line.commands[0]
+    program_at = next((at for at, word in enumerate(words) if not word.is_assignment), len(words))
+    assignments, program = words[:program_at], words[program_at:]
+    if isinstance(run, str) and (
+        line.has_operators
+        or len(line.commands) > 1
+        or any(word.expands for word in words)
+        or (program and program[0].typed in _BUILTINS)
+    ):
+        refuse_launchers(line)
+        literal = list(takewhile(lambda word: not word.expands, program))
+        is_builtin = bool(literal) and literal[0].typed in _BUILTINS
+        first_program = [] if is_builtin else [word.value for word in literal]
+        return Command(["bash", "-c", _STRICT_SHELL + line.text], first_program=first_program)
+    if not program:
+        raise ValueError("sets variables but runs nothing. Add the command, such as `python train.py`.")
+
+    env = dict(word.value.split("=", 1) for word in assignments)
+    argv = [word.value for word in program]
+    launch = find_launch(program)
+    if launch is None:
+        if PurePosixPath(argv[0]).name in SHELLS:
+            for flag, script in pairwise(argv):
+                if re.fullmatch(r"-[a-z]*c", flag):
+                    refuse_launchers(split_line(script))
+        return Command(argv, env, argv)
+    if launch.words[0] is not program[0] or not launch.is_torchrun:
+        refuse_launchers(line)
+    if launch.unknown_options:
+        option = launch.unknown_options[0]
+        raise ValueError(f"torchrun has no option --{option}. {_write_instead(line, launch)}")
+    if not launch.script:
+        raise ValueError("torchrun is given no script. Name one, as in `run: python train.py`.")
+    argv = [*launch.interpreter, *(word.value for word in launch.script)]
+    return Command(argv, env, argv, launch)
+
+
+def refuse_launchers(line: ShellLine) -> None:
+    for command in line.commands:
+        if launch := find_launch(command):
+            raise ValueError(
+                f"`{launch.launcher}` here would start ranks of its own inside every worker. "
+                f"{_write_instead(line, launch)}"
+            )
+
+
+def _write_instead(line: ShellLine, launch: Launch) -> str:
+    before = line.text[: launch.words[0].start]
+    after = line.text[launch.script[0].start :] if launch.script else "train.py"
+    text = before + " ".join([*launch.interpreter, after])
+    run = "run: " + text
+    if re.search(r"\n|: | #|^[^\w./$]", text):
+        run = "run: |\n" + textwrap.indent(text, "  ")
+    if launch.workers and launch.workers != (1, 1):
+        run += f"\nworkers: {format_workers(*launch.workers)}"
+    advice = "Outlast starts one rank for each of `workers`, with torchrun's variables. Write instead:\n"
+    advice += textwrap.indent(run, "    ")
+    if launch.launcher == "torch.distributed.launch":
+        advice += "\nand read os.environ['LOCAL_RANK'] in place of the --local-rank argument."
+    return advice
+
+
+def format_workers(fewest: int, most: int) -> str:
+    return str(most) if fewest == most else f"{{min: {fewest}, max: {most}}}"
