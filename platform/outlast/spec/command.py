@@ -78,27 +78,31 @@ def parse_command(run: str | list[str]) -> Command:
     return Command(argv, env, argv, launch)
 
 
-def refuse_launchers(line: ShellLine) -> None:
+def refuse_launchers(line: ShellLine, file: str | None = None) -> None:
+    """Refuses a launcher anywhere in `run`, or in the shell script `file` that it names."""
     for command in line.commands:
         if launch := find_launch(command):
             raise ValueError(
-                f"`{launch.launcher}` here would start ranks of its own inside every worker. "
-                f"{_write_instead(line, launch)}"
+                f"`{launch.launcher}` {f'in {file}' if file else 'here'} would start ranks of its own inside "
+                f"every worker. {_write_instead(line, launch, file)}"
             )
 
 
-def _write_instead(line: ShellLine, launch: Launch) -> str:
-    before = line.text[: launch.words[0].start]
-    after = line.text[launch.script[0].start :] if launch.script else "train.py"
-    text = before + " ".join([*launch.interpreter, after])
-    run = "run: " + text
-    if re.search(r"\n|: | #|^[^\w./$]", text):
-        run = "run: |\n" + textwrap.indent(text, "  ")
+def _write_instead(line: ShellLine, launch: Launch, file: str | None = None) -> str:
+    script = line.text[launch.script[0].start : launch.script[-1].end] if launch.script else "train.py"
+    text = " ".join([*launch.interpreter, script])
+    if file:
+        lines = [f"{text}  # in {file}"]
+    else:
+        end = (launch.script or launch.words)[-1].end
+        text = line.text[: launch.words[0].start] + text + line.text[end:]
+        needs_block = re.search(r"\n|: | #|:$|^[^\w./$]", text)
+        lines = ["run: |", textwrap.indent(text, "  ")] if needs_block else [f"run: {text}"]
     if launch.workers and launch.workers != (1, 1):
-        run += f"\nworkers: {format_workers(*launch.workers)}"
+        lines.append(f"workers: {format_workers(*launch.workers)}")
     advice = "Outlast starts one rank for each of `workers`, with torchrun's variables. Write instead:\n"
-    advice += textwrap.indent(run, "    ")
-    if launch.launcher == "torch.distributed.launch":
+    advice += textwrap.indent("\n".join(lines), "    ")
+    if launch.launcher == "torch.distributed.launch" and not launch.is_torchrun:
         advice += "\nand read os.environ['LOCAL_RANK'] in place of the --local-rank argument."
     return advice
 
