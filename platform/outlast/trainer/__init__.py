@@ -1,0 +1,5 @@
+"""The platform's presence inside the process that runs the user's script. It imports neither Ray nor torch."""
+
+from outlast.trainer.link import attended
+
+__all__ = ["attended"]
