@@ -1,0 +1,41 @@
+"""Looks a line of text up in phrases.txt."""
+
+import os
+import re
+from functools import cache
+
+_WORD = re.compile(r"[a-z0-9_]+")
+
+
+def read_phrases() -> list[tuple[str, str]]:
+    """Each phrase with its kind, in order of precedence."""
+    phrases, kind = [], ""
+    with open(os.path.join(os.path.dirname(__file__), "phrases.txt"), encoding="utf-8") as file:
+        for line in file.read().splitlines():
+            if line.startswith("["):
+                kind = line.strip("[]")
+            elif line and not line.startswith("#"):
+                phrases.append((line, kind))
+    return phrases
+
+
+@cache
+def _phrases_by_first_word() -> dict[str, list[tuple[int, str, str]]]:
+    index: dict[str, list[tuple[int, str, str]]] = {}
+    for precedence, (phrase, kind) in enumerate(read_phrases()):
+        index.setdefault(_WORD.findall(phrase)[0], []).append((precedence, phrase, kind))
+    return index
+
+
+@cache
+def _compiled(phrase: str) -> re.Pattern[str]:
+    # "No NVLink errors" and "0 uncorrectable ECC errors" report health.
+    return re.compile(r"\b(?<!\bno )(?<! 0 )" + phrase.replace("~", ".{0,200}?"), re.MULTILINE)
+
+
+def kinds_in(text: str) -> list[str]:
+    """The kinds of failure that the text speaks of, the most precise first."""
+    text = text.lower()
+    index = _phrases_by_first_word()
+    candidates = sorted(entry for word in index.keys() & _WORD.findall(text) for entry in index[word])
+    return [kind for _, phrase, kind in candidates if _compiled(phrase).search(text)]
