@@ -55,6 +55,8 @@ class LogLines(BaseModel):
     rank: int | None
     """None for a trainer that has no rank yet."""
     lines: list[str]
+    traceback: bool = False
+    """An uncaught exception's: `platform logs` shows it, and the live view leaves it to the job's last screen."""
 
 
 class Report(BaseModel):

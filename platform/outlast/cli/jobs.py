@@ -1,0 +1,185 @@
+"""The commands about jobs."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from outlast.cli import screens
+from outlast.cli.output import (
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    EXIT_USAGE,
+    AsJson,
+    complain,
+    count,
+    dim,
+    print_json,
+    safe,
+    say,
+)
+from outlast.cli.watch import watch
+from outlast.client import Client, Job, JobState
+
+_JOB = typer.Argument(metavar="JOB", help="An id, or a name for its newest run.")
+JobName = Annotated[str, _JOB]
+
+
+def submit(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML file, or a folder with job.yaml.")],
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the job is queued.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the spec, and start nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a job, and follow it to its end."""
+    from outlast.spec import SpecError
+
+    try:
+        if dry_run:
+            _describe(spec, as_json)
+            return
+        job = Client().submit(spec)
+    except SpecError as error:
+        complain(str(error))
+        raise typer.Exit(EXIT_USAGE) from None
+    queued = job.status()
+    say(f"Submitted {typer.style(job.id, bold=True)}", err=as_json)
+    for notice in queued.notices:
+        say(safe(notice), err=as_json)
+    if not detach:
+        _follow(job, as_json, from_start=True)
+    if queued.reason:
+        say(screens.progress(queued), err=as_json)
+    if as_json:
+        print_json(queued)
+    else:
+        say(dim(f"To follow it: platform wait {job.id}"))
+
+
+def _describe(path: Path, as_json: bool) -> None:
+    import shlex
+
+    from outlast.spec import load_spec
+    from outlast.spec.quantities import format_size
+    from outlast.spec.workdir import select_files
+
+    spec = load_spec(path)
+    files = [entry for entry in select_files(spec).entries if entry.size]
+    size = sum(entry.size for entry in files)
+    if as_json:
+        # Values under env may be secrets, and `run` may begin with some.
+        shown = {"run": spec.argv, "env": sorted(spec.env), "code_bytes": size}
+        print_json(spec.model_dump(mode="json") | shown)
+        return
+    fewest, most = spec.workers.min, spec.workers.max
+    say(f"{spec.name} is ready to submit. Nothing was started.")
+    facts = {
+        "Command": safe(shlex.join(spec.argv)),
+        "Workers": f"{fewest} to {most}" if fewest < most else str(most),
+        "Each with": ", ".join(f"{name} {amount}" for name, amount in spec.resources if amount),
+        "Code": f"{safe(str(spec.workdir))} ({count(len(files), 'file')}, {format_size(size)})",
+        "Environment": safe(", ".join(spec.env)),
+        "Checkpoints": safe(spec.checkpoint.path or "in the cluster's PLATFORM_HOME"),
+    }
+    say(screens.facts(facts))
+
+
+def _follow(job: Job, as_json: bool, *, from_start: bool, timeout: float | None = None) -> NoReturn:
+    try:
+        final = watch(job, from_start=from_start, err=as_json, timeout=timeout)
+    except KeyboardInterrupt:
+        say(f"\nDetached; {job.id} goes on.", err=True)
+        say(f"  To return:  platform wait {job.id}\n  To stop it: platform cancel {job.id}", err=True)
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    except TimeoutError as error:
+        complain(str(error))
+        raise typer.Exit(EXIT_FAILED) from None
+    say(screens.ending(final), err=as_json)
+    if as_json:
+        print_json(final)
+    raise typer.Exit(0 if final.state is JobState.SUCCEEDED else EXIT_FAILED)
+
+
+def status(
+    job: Annotated[str | None, _JOB] = None,
+    limit: Annotated[int, typer.Option(min=0, max=100_000, help="How many of the newest jobs to list.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, or show one and where its time went."""
+    if job is None:
+        jobs = Client().jobs(limit)
+        print_json(jobs) if as_json else say(screens.job_list(jobs, time.time()))
+    else:
+        found = Client().status(job)
+        print_json(found) if as_json else say(screens.job_details(found))
+
+
+def logs(
+    job: JobName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print the output of a job's script, each line with its rank."""
+    # JSON is written a page at a time, as one array or, when following, as one object a line.
+    as_array = as_json and not follow
+    updates = Client().job(job).updates(events=False, follow=follow)
+    separator = "[\n"
+    for page in filter(None, (update.logs for update in updates)):
+        if as_array:
+            sys.stdout.write(separator + ",\n".join(line.model_dump_json() for line in page))
+            separator = ",\n"
+        else:
+            say("\n".join(line.model_dump_json() if as_json else safe(str(line)) for line in page))
+    if as_array:
+        say("[]" if separator == "[\n" else "\n]")
+
+
+def events(job: JobName, as_json: AsJson = False) -> None:
+    """List what happened to a job."""
+    found = Client().job(job).events()
+    print_json(found) if as_json else say(screens.event_list(found))
+
+
+def wait(
+    job: JobName,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after so many seconds.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Follow a job from now to its end, and exit as submit does."""
+    _follow(Client().job(job), as_json, from_start=False, timeout=timeout)
+
+
+def cancel(job: JobName, as_json: AsJson = False) -> None:
+    """Stop a job. Its checkpoints stay."""
+    found = Client().job(job)
+    had_ended = found.status().state.is_final
+    final = found.cancel()
+    if as_json:
+        print_json(final)
+    else:
+        say(f"{final.id} had already ended: {final.state}." if had_ended else screens.ending(final))
+
+
+def retry(job: JobName, as_json: AsJson = False) -> None:
+    """Resume a failed or cancelled job from its checkpoints."""
+    queued = Client().job(job).retry()
+    if as_json:
+        print_json(queued)
+    else:
+        say(f"{queued.id} is queued again, with its code as first submitted. {safe(queued.reason)}".rstrip())
+        say(dim(f"To follow it: platform wait {queued.id}"))
+
+
+def resize(
+    job: JobName,
+    workers: Annotated[int, typer.Argument(metavar="N", min=1, max=100_000, help="The number of workers.")],
+    as_json: AsJson = False,
+) -> None:
+    """Run a job with exactly N workers from now on."""
+    resized = Client().job(job).resize(workers)
+    if as_json:
+        print_json(resized)
+    else:
+        say(f"{resized.id} will run with {count(workers, 'worker')}. {safe(resized.reason)}".rstrip())

@@ -1,0 +1,23 @@
+"""Submitting and following jobs from Python. The `platform` command is built on this."""
+
+from outlast.client.errors import ClientError, ClusterUnavailable, JobNotFound, Refused, Unauthorized
+from outlast.client.jobs import Client, Job
+from outlast.controller.messages import JobStatus, LogLine, NodeState, NodeStatus, Update
+from outlast.records import Event, JobState
+
+__all__ = [
+    "Client",
+    "ClientError",
+    "ClusterUnavailable",
+    "Event",
+    "Job",
+    "JobNotFound",
+    "JobState",
+    "JobStatus",
+    "LogLine",
+    "NodeState",
+    "NodeStatus",
+    "Refused",
+    "Unauthorized",
+    "Update",
+]

@@ -1,0 +1,188 @@
+"""The client, and its handle on one job."""
+
+import hashlib
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
+from urllib.parse import quote
+
+from pydantic import TypeAdapter
+
+from outlast.client.connection import Connection, LocalConnection, RemoteConnection, normalize
+from outlast.client.errors import JobNotFound
+from outlast.cluster.home import Home
+from outlast.controller.messages import JobStatus, LogLine, NodeStatus, Update
+from outlast.records import Event, JobState
+
+if TYPE_CHECKING:
+    from outlast.spec import JobSpec
+
+_POLL_SECONDS = 5.0
+
+
+class Client:
+    """Talks to the cluster at `address` or PLATFORM_ADDRESS, or else to that of `home` or PLATFORM_HOME.
+
+    A local cluster is started when a call needs one and none runs.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+    ) -> None:
+        local = Home.from_environment() if home is None else Home(Path(home).expanduser().resolve())
+        if home is None:
+            address = address or os.environ.get("PLATFORM_ADDRESS", "").strip()
+        self._connection: Connection
+        if address:
+            token = token or os.environ.get("PLATFORM_TOKEN")
+            if not token and (plan := local.running_plan()) and plan.address == normalize(address):
+                token = local.token()
+            self._connection = RemoteConnection(address, token or "")
+        else:
+            self._connection = LocalConnection(local)
+
+    def submit(self, spec: "JobSpec | str | os.PathLike[str]") -> "Job":
+        """Archive the job's code and queue it. Raises `SpecError` before anything starts."""
+        from outlast.spec import JobSpec, check_spec, load_spec, pack_workdir
+
+        if isinstance(spec, JobSpec):
+            check_spec(spec)
+        else:
+            spec = load_spec(spec)
+        with tempfile.TemporaryFile() as archive:
+            pack_workdir(spec, archive)
+            archive.seek(0)
+            digest = hashlib.file_digest(archive, "sha256").hexdigest()
+            _make_room(self._connection, spec.workers.min, spec.workers.max, spec.spares, spec.resources.cpu)
+            self._connection.request("PUT", f"/code/{digest}", file=cast(BinaryIO, archive))
+        submission = {
+            "spec": spec.model_dump(mode="json"),
+            "code": digest,
+            "request_id": secrets.token_hex(16),
+        }
+        answer = self._connection.request("POST", "/jobs", json=submission)
+        return Job(self._connection, JobStatus.model_validate_json(answer))
+
+    def job(self, id_or_name: str) -> "Job":
+        """A name stands for its newest run."""
+        return Job(self._connection, self.status(id_or_name))
+
+    def status(self, id_or_name: str) -> JobStatus:
+        if not id_or_name[:1].isalnum() or "/" in id_or_name or len(id_or_name) > 200:
+            raise JobNotFound(
+                f"{id_or_name[:200]!r} is not a job's id or name. `platform status` lists them."
+            )
+        path = f"/jobs/{quote(id_or_name, errors='replace')}"
+        return JobStatus.model_validate_json(self._connection.request("GET", path))
+
+    def jobs(self, limit: int = 50) -> list[JobStatus]:
+        """Every unfinished job, and the `limit` newest, newest first."""
+        answer = self._connection.request("GET", "/jobs", params={"limit": limit})
+        return TypeAdapter(list[JobStatus]).validate_json(answer)
+
+    def nodes(self) -> list[NodeStatus]:
+        _make_room(self._connection, 1, 1, 0, 1.0)
+        return TypeAdapter(list[NodeStatus]).validate_json(self._connection.request("GET", "/nodes"))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Job:
+    def __init__(self, connection: Connection, status: JobStatus) -> None:
+        self._connection = connection
+        self.id, self.name = status.id, status.name
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        return JobStatus.model_validate_json(self._request("GET", ""))
+
+    def events(self) -> list[Event]:
+        return TypeAdapter(list[Event]).validate_json(self._request("GET", "/events"))
+
+    def logs(self) -> str:
+        """All output so far, as `platform logs` prints it. For a large log, use `log_lines`."""
+        return "".join(f"{line}\n" for line in self.log_lines())
+
+    def log_lines(self, *, follow: bool = False) -> Iterator[LogLine]:
+        """The output so far, in bounded memory; with `follow`, until the job ends."""
+        for update in self.updates(events=False, follow=follow):
+            yield from update.logs
+
+    def updates(
+        self,
+        *,
+        logs: bool = True,
+        events: bool = True,
+        from_start: bool = True,
+        follow: bool = True,
+        timeout: float | None = None,
+    ) -> Iterator[Update]:
+        """The status, with new log lines and events, each time something changes, until the job ends."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        start = 0 if from_start else -1
+        offsets = {"logs": start if logs else None, "events": start if events else None}
+        wait, first = 0.0, True
+        while True:
+            query = {name: offset for name, offset in offsets.items() if offset is not None} | {"wait": wait}
+            # A cluster that was stopped on purpose must not be started again by whoever was watching.
+            update = Update.model_validate_json(
+                self._request("GET", "/updates", params=query, may_start=first)
+            )
+            yield update
+            if not update.more and (update.status.state.is_final or not follow):
+                return
+            offsets, first = {"logs": update.log_offset, "events": update.event_offset}, False
+            wait = _POLL_SECONDS if deadline is None else min(_POLL_SECONDS, deadline - time.monotonic())
+            if wait < 0:
+                raise TimeoutError(f"{self.id} is still {update.status.state} after {timeout:g} s.")
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """The final status, whether the job succeeded or not. Raises `TimeoutError` after `timeout` seconds."""
+        for update in self.updates(logs=False, events=False, timeout=timeout):
+            status = update.status
+        return status
+
+    def cancel(self) -> JobStatus:
+        """Returns once the job's processes have ended. A job that has already ended is left as it is."""
+        self._request("POST", "/cancel")
+        return self.wait()
+
+    def retry(self) -> JobStatus:
+        """Queue a failed or cancelled job again, with the same id, code and checkpoints."""
+        if (job := self.status()).state in (JobState.FAILED, JobState.CANCELLED):
+            _make_room(self._connection, job.min_workers, job.max_workers, job.spares, job.cpus_per_worker)
+        answer = self._request("POST", "/retry", json={"request_id": secrets.token_hex(16)})
+        return JobStatus.model_validate_json(answer)
+
+    def resize(self, workers: int) -> JobStatus:
+        """Run with exactly this many workers from now on. Returns before the change has happened."""
+        if not (job := self.status()).state.is_final:
+            _make_room(self._connection, workers, workers, job.spares, job.cpus_per_worker)
+        return JobStatus.model_validate_json(self._request("POST", "/resize", json={"workers": workers}))
+
+    def _request(self, method: str, path: str, **options: Any) -> bytes:
+        return self._connection.request(method, f"/jobs/{self.id}{path}", **options)
+
+
+def _make_room(connection: Connection, fewest: int, most: int, spares: int, cpus_each: float) -> None:
+    if isinstance(connection, LocalConnection):
+        from outlast.client import local
+
+        local.make_room(connection, local.workers_for(fewest, most, spares, cpus_each), cpus_each)

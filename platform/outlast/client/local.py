@@ -1,0 +1,199 @@
+"""Bringing the cluster of a PLATFORM_HOME up and down, and waiting until that has happened."""
+
+import math
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from outlast.client.connection import LocalConnection, log_tail
+from outlast.client.errors import ClientError, ClusterUnavailable, Refused
+from outlast.cluster import lifecycle
+from outlast.cluster.home import ClusterPlan, Home
+from outlast.controller.messages import ClusterStatus, JobStatus, NodeState, NodeStatus
+
+_START_SECONDS = 180.0
+_CANCEL_SECONDS = 20.0
+_SMALL_JOB_WORKERS = 4
+"""An automatic cluster gives a job this many workers, if it wants them, however few cores there are."""
+
+
+class RunningCluster(ClusterStatus):
+    address: str
+    token_file: Path
+    nodes: list[NodeStatus]
+
+
+def up(
+    home: Home,
+    *,
+    nodes: int | None = None,
+    cpus: int | None = None,
+    ray: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+) -> RunningCluster:
+    """Start the cluster unless it runs, start nodes until `nodes` are alive, and wait until all are healthy."""
+    if ray and (nodes or cpus):
+        raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
+    if host and not ray:
+        raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
+    if ray and "://" in ray:
+        raise Refused(f"--ray takes the head's address as `ray start --address` does, or `auto`; not {ray}.")
+    with _locked(home), closing(LocalConnection(home)) as connection:
+        plan = home.running_plan()
+        fresh = plan is None
+        if plan is None:
+            # Supervisors that outlived an earlier controller know its port.
+            earlier = home.plan()
+            port = port or (earlier.port if earlier and ray and earlier.existing_ray == ray else 0)
+            address = socket.gethostbyname(host or "127.0.0.1")
+            plan = lifecycle.start(home, existing_ray=ray, host=address, port=port)
+        elif (ray and ray != plan.existing_ray) or (plan.existing_ray and (nodes or cpus)):
+            what = f"a controller for Ray at {plan.existing_ray}" if plan.existing_ray else "a local cluster"
+            raise Refused(
+                f"{home.root} already runs {what}. Stop it with `platform down`, or use another home."
+            )
+        elif port and port != plan.port:
+            raise Refused(f"The cluster already runs at {plan.address}. To move it, `platform down` first.")
+        plan.automatic = False
+        lifecycle.save(home, plan)
+        if plan.existing_ray is None and not plan.nodes:
+            nodes = nodes or 1
+        cpus = cpus or (plan.nodes[-1].cpus if plan.nodes else max(1, _cores() // (nodes or 1)))
+        try:
+            return _await_nodes(connection, plan, lambda alive: [cpus] * ((nodes or 0) - len(alive)))
+        except BaseException:
+            if fresh:
+                lifecycle.stop(home)
+            raise
+
+
+def start_automatic(home: Home) -> ClusterPlan:
+    """Start a cluster unless one runs. It gets a node for jobs that a crash left, and others from `make_room`."""
+    with _locked(home), closing(LocalConnection(home)) as connection:
+        if plan := home.running_plan():
+            return plan
+        if (earlier := home.plan()) and earlier.existing_ray:
+            raise ClusterUnavailable(
+                f"The controller has stopped. Start it again with `platform up --ray {earlier.existing_ray}`, "
+                "or forget it with `platform down`."
+            )
+        print(
+            "No cluster is running, so a local one is starting. It stops by itself once idle.",
+            file=sys.stderr,
+        )
+        plan = lifecycle.start(home, automatic=True)
+        if unfinished := _unfinished(connection):
+            cpus = max(map(_cpus_for, unfinished))
+            lifecycle.add_nodes(home, plan, [max(cpus, _cores())])
+        return plan
+
+
+def make_room(connection: LocalConnection, workers: int, cpus_each: float) -> None:
+    """If the cluster is automatic, add a node unless it has room for so many workers."""
+
+    def lacking(alive: list[int]) -> list[int]:
+        missing = workers - sum(int(cpus / cpus_each) for cpus in alive)
+        return [max(math.ceil(missing * cpus_each), 0 if alive else _cores())] if missing > 0 else []
+
+    connection.request("GET", "/cluster")
+    if (plan := connection.home.running_plan()) and plan.automatic:
+        with _locked(connection.home):
+            if (plan := connection.home.running_plan()) and plan.automatic:
+                _await_nodes(connection, plan, lacking)
+
+
+def workers_for(fewest: int, most: int, spares: int, cpus_each: float) -> int:
+    """How many workers of a job an automatic cluster makes room for."""
+    return max(fewest, min(most, max(_SMALL_JOB_WORKERS, int(_cores() / cpus_each)))) + spares
+
+
+def _cpus_for(job: JobStatus) -> int:
+    workers = workers_for(job.min_workers, job.max_workers, job.spares, job.cpus_per_worker)
+    return math.ceil(workers * job.cpus_per_worker)
+
+
+def down(home: Home) -> tuple[bool, list[JobStatus]]:
+    """Cancel unfinished jobs and stop the cluster. Returns whether one ran, and the jobs."""
+    if home.plan() is None:
+        return False, []
+    with _locked(home), closing(LocalConnection(home)) as connection:
+        plan, was_running = home.plan(), home.daemon_is_alive()
+        cancelled: list[JobStatus] = []
+        # A controller that does not answer must not keep the cluster alive.
+        with suppress(ClientError, OSError):
+            if plan and plan.existing_ray and not was_running:
+                # Jobs and agents on someone else's cluster outlive their controller, and only one can end them.
+                lifecycle.start(home, existing_ray=plan.existing_ray, host=plan.host, port=plan.port)
+                _await_nodes(connection, plan, lambda alive: [])
+            if plan and home.daemon_is_alive():
+                cancelled = _jobs(connection.request("POST", "/cluster/close", may_start=False, timeout=10))
+                deadline = time.monotonic() + _CANCEL_SECONDS
+                while _unfinished(connection) and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                if plan.existing_ray:
+                    connection.request("DELETE", "/cluster/agents", may_start=False)
+        lifecycle.stop(home)
+        return was_running, cancelled
+
+
+def _await_nodes(
+    connection: LocalConnection, plan: ClusterPlan, lacking: Callable[[list[int]], list[int]]
+) -> RunningCluster:
+    """Order the nodes that `lacking` asks for, given the CPUs of those alive, and wait for all to be healthy."""
+    home = connection.home
+    ordered = set() if plan.nodes else set(lifecycle.add_nodes(home, plan, lacking([])))
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        status = ClusterStatus.model_validate_json(connection.request("GET", "/cluster", may_start=False))
+        nodes = TypeAdapter(list[NodeStatus]).validate_json(
+            connection.request("GET", "/nodes", may_start=False)
+        )
+        leaving = {
+            node.name: node.reason for node in nodes if node.state in (NodeState.LOST, NodeState.DRAINING)
+        }
+        gone = dict.fromkeys(home.report().ended_nodes, "Its raylet ended.") | leaving
+        for name in ordered & gone.keys():
+            raise ClusterUnavailable(f"{name} did not start. {gone[name]}{log_tail(home)}")
+        if names := lifecycle.add_nodes(
+            home, plan, lacking([n.cpus for n in plan.nodes if n.name not in gone])
+        ):
+            ordered.update(names)
+        healthy = {node.name for node in nodes if node.state is NodeState.HEALTHY}
+        awaited = {order.name for order in plan.nodes} - healthy - gone.keys()
+        awaited |= {node.name for node in nodes if node.state is NodeState.CHECKING}
+        if status.ray_dashboard and not awaited:
+            return RunningCluster(
+                **dict(status), address=plan.address, token_file=home.token_file, nodes=nodes
+            )
+        if time.monotonic() > deadline:
+            what = ", ".join(sorted(awaited)) or "Ray"
+            raise ClusterUnavailable(f"Not ready after {_START_SECONDS:g} s: {what}.{log_tail(home)}")
+        time.sleep(0.1)
+
+
+@contextmanager
+def _locked(home: Home) -> Iterator[None]:
+    try:
+        with lifecycle.locked(home):
+            yield
+    except OSError as error:
+        raise ClusterUnavailable(f"Cannot run a cluster in {home.root}: {error}") from error
+
+
+def _unfinished(connection: LocalConnection) -> list[JobStatus]:
+    return _jobs(connection.request("GET", "/jobs", params={"limit": 0}, may_start=False))
+
+
+def _jobs(answer: bytes) -> list[JobStatus]:
+    return TypeAdapter(list[JobStatus]).validate_json(answer)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,151 @@
+"""`python -m outlast.cluster.daemon SOCKET LOCK`: runs Ray's nodes and the controller.
+
+It inherits the controller's listening socket and keeps it open, so while the controller restarts, callers
+wait in the socket's queue and the port cannot be lost. It stays single-threaded, because it forks.
+"""
+
+import logging
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from outlast.cluster import processes
+from outlast.cluster.home import IDLE_EXIT_CODE, DaemonReport, Home, NodeOrder, write_privately
+
+log = logging.getLogger("outlast.daemon")
+
+_POLL_SECONDS = 0.1
+_HEAD = "head"
+_CRASH_LOOP_SECONDS = 5.0
+_CRASH_LOOP_LIMIT = 5
+
+
+def divide(gpus: list[str], nodes: int) -> list[list[str]]:
+    """Shares as even as possible, of neighbouring GPUs."""
+    edges = [-(-len(gpus) * node // nodes) for node in range(nodes + 1)]
+    return [gpus[edges[node] : edges[node + 1]] for node in range(nodes)]
+
+
+def _machine_gpus() -> list[str]:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
+
+    present = [str(index) for index in range(Nvidia.get_current_node_num_accelerators())]
+    visible = Nvidia.get_current_process_visible_accelerator_ids()
+    return present if visible is None else [gpu for gpu in visible if gpu != "-1"][: len(present)]
+
+
+class Daemon:
+    def __init__(self, home: Home, listener: int, lock: int) -> None:
+        plan = home.plan()
+        assert plan is not None, "the plan is written before the daemon is let go"
+        self._home, self._plan, self._listener, self._lock = home, plan, listener, lock
+        self._report = DaemonReport(ray_address=plan.existing_ray)
+        self._keepers: dict[int, str] = {}
+        self._gpus: dict[str, list[str]] = {}
+        """Of each node ever started."""
+        self._controller = 0
+        self._controller_started = 0.0
+        self._quick_crashes = 0
+
+    def run(self) -> None:
+        write_privately(self._home.report_file, self._report.model_dump_json())
+        self._start_controller()
+        announcements, announcer = os.pipe()
+        if self._plan.existing_ray is None:
+            self._start_head(announcer)
+        while all(self._survives(pid, code) for pid, code in processes.reap_children()):
+            if select.select([announcements], [], [], _POLL_SECONDS)[0]:
+                self._report.ray_address = os.read(announcements, 1024).decode()
+                write_privately(self._home.report_file, self._report.model_dump_json())
+            if not (plan := self._home.plan()) or plan.mark != self._plan.mark:
+                log.info("Stopping: %s was deleted.", self._home.root)
+                return
+            if self._report.ray_address and (orders := plan.nodes[len(self._gpus) :]):
+                self._start_nodes(orders, self._report.ray_address)
+
+    def _survives(self, pid: int, exit_code: int) -> bool:
+        """Act on the end of a child. False when the cluster ends with it."""
+        if pid == self._controller:
+            if exit_code == IDLE_EXIT_CODE:
+                log.info("Stopping: idle.")
+                return False
+            crashed = exit_code > 0 and time.monotonic() - self._controller_started < _CRASH_LOOP_SECONDS
+            self._quick_crashes = self._quick_crashes + 1 if crashed else 0
+            if exit_code == os.EX_CONFIG or self._quick_crashes == _CRASH_LOOP_LIMIT:
+                log.error("Stopping: the controller cannot run.")
+                return False
+            log.warning("The controller ended with code %d. Starting another.", exit_code)
+            self._start_controller()
+        elif name := self._keepers.pop(pid, None):
+            if name == _HEAD:
+                log.error("Stopping: Ray's head has ended.")
+                return False
+            log.warning("%s has ended.", name)
+            self._report.ended_nodes.append(name)
+            write_privately(self._home.report_file, self._report.model_dump_json())
+        return True
+
+    def _start_controller(self) -> None:
+        command = [sys.executable, "-m", "outlast.controller", str(self._listener), str(os.getpid())]
+        actions = [(os.POSIX_SPAWN_CLOSE, self._lock)]
+        self._controller = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions)
+        self._controller_started = time.monotonic()
+
+    def _start_head(self, announcer: int) -> None:
+        from outlast.cluster import ray_node
+
+        def announce(address: str) -> None:
+            os.write(announcer, address.encode())
+
+        self._fork_keeper(_HEAD, ray_node.start_head, self._plan.temp_dir, announce)
+
+    def _start_nodes(self, orders: list[NodeOrder], ray_address: str) -> None:
+        from outlast.cluster import ray_node
+
+        alive = [name for name in self._keepers.values() if name != _HEAD]
+        taken = {gpu for name in alive for gpu in self._gpus[name]}
+        shares = divide([gpu for gpu in _machine_gpus() if gpu not in taken], len(orders))
+        memory = psutil.virtual_memory().total // (len(alive) + len(orders))
+        for order, gpus in zip(orders, shares, strict=True):
+            self._gpus[order.name] = gpus
+            self._fork_keeper(
+                order.name, ray_node.start_worker_node, order, gpus, memory, self._plan.temp_dir, ray_address
+            )
+
+    def _fork_keeper(self, name: str, start: Callable[..., Any], *arguments: Any) -> None:
+        from outlast.cluster import ray_node
+
+        daemon = os.getpid()
+        if pid := os.fork():
+            self._keepers[pid] = name
+            return
+        os.close(self._listener)
+        os.close(self._lock)
+        # In the daemon's process group, a signal meant for one node's group would reach every node.
+        os.setsid()
+        ray_node.keep(lambda: start(*arguments), daemon, self._plan.temp_dir)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s: %(message)s")
+    sys.stdin.read()  # Closed once the plan names this process.
+    temp_dir = os.getcwd()
+    processes.adopt_orphans()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        Daemon(Home.from_environment(), int(sys.argv[1]), int(sys.argv[2])).run()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        processes.kill_descendants()
+        shutil.rmtree(temp_dir, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

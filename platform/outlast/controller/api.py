@@ -1,0 +1,262 @@
+"""The HTTP API: `/api` for users, and `/internal` for supervisors, as `outlast.contract` describes.
+
+Every handler is a coroutine, so that none runs beside another or beside the loop.
+"""
+
+import hashlib
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi import Path as PathParameter
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import ValidationError
+
+from outlast.contract import Assignment, Directive, Report
+from outlast.controller import earlier_runs
+from outlast.controller.core import Controller
+from outlast.controller.gate import Gate
+from outlast.controller.grants import why_never
+from outlast.controller.jobs import Refused, Superseded, UnknownJob, directive, need_of
+from outlast.controller.messages import (
+    ClusterStatus,
+    JobStatus,
+    NodeStatus,
+    Resize,
+    Retry,
+    Submission,
+    Update,
+)
+from outlast.records import Event
+from outlast.spec import JobSpec
+
+_LOG_PAGE_BYTES = 256 * 1024
+_EVENT_PAGE = 1000
+_LARGEST_OFFSET = 2**62
+
+
+async def _controller(request: Request) -> Controller:
+    return request.app.state.controller
+
+
+Core = Annotated[Controller, Depends(_controller)]
+Offset = Annotated[int | None, Query(ge=-1, le=_LARGEST_OFFSET, description="Absent: none. -1: from now on.")]
+
+public = APIRouter(prefix="/api")
+internal = APIRouter(prefix="/internal/jobs/{job}/{epoch}", include_in_schema=False)
+
+
+def create_app(controller: Controller) -> FastAPI:
+    app = FastAPI(title="Outlast", openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)
+    app.state.controller = controller
+    app.include_router(internal)
+    app.include_router(public)
+    app.add_middleware(Gate, controller=controller)
+    for error, status in {UnknownJob: 404, Superseded: 409, Refused: 422}.items():
+        app.add_exception_handler(error, _answer_with(status))
+    for invalid in (RequestValidationError, ValidationError):
+        app.add_exception_handler(invalid, _answer_invalid)
+    return app
+
+
+def _answer_with(status: int) -> Callable[[Request, Exception], Awaitable[JSONResponse]]:
+    async def answer(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, status)
+
+    return answer
+
+
+async def _answer_invalid(request: Request, error: Exception) -> JSONResponse:
+    """Unlike FastAPI's own answer, this does not repeat the input, which may hold secrets."""
+    assert isinstance(error, RequestValidationError | ValidationError)
+    problems = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:20]]
+    return JSONResponse({"detail": "\n".join(problems)}, 422)
+
+
+@public.get("/cluster")
+async def cluster(core: Core) -> ClusterStatus:
+    return core.status
+
+
+@public.post("/cluster/close")
+async def close(core: Core) -> list[JobStatus]:
+    """Take no more jobs, and cancel those that have not ended. Returns them."""
+    core.closing = True
+    unfinished = list(core.jobs.active.values())
+    for job in unfinished:
+        core.jobs.cancel(job, time.time(), "Cancelled by `platform down`.")
+    return [core.jobs.status(job, time.time()) for job in unfinished]
+
+
+@public.delete("/cluster/agents", status_code=204)
+async def remove_agents(core: Core) -> None:
+    """End the node agents of a closed cluster, which would outlive the controller."""
+    if not core.closing:
+        raise Refused("The cluster is open. Stop it with `platform down`.")
+    core.release_ray()
+
+
+@public.get("/nodes")
+async def nodes(core: Core) -> list[NodeStatus]:
+    return core.node_statuses()
+
+
+@public.put("/code/{digest}", status_code=204)
+async def put_code(
+    core: Core, digest: Annotated[str, PathParameter(pattern="^[0-9a-f]{64}$")], request: Request
+) -> None:
+    """Store a zip archive of a job's code under its SHA-256."""
+    store, hashed = core.jobs.store, hashlib.sha256()
+    with tempfile.TemporaryDirectory(dir=store.upload_folder) as folder:
+        draft = Path(folder, digest)
+        with draft.open("wb") as file:
+            async for chunk in request.stream():
+                hashed.update(chunk)
+                file.write(chunk)
+        if hashed.hexdigest() != digest:
+            raise Refused("The archive does not match its SHA-256.")
+        draft.replace(store.code_file(digest))
+
+
+@public.post("/jobs")
+async def submit(core: Core, submission: Submission) -> JobStatus:
+    if earlier := core.jobs.store.id_of_request(submission.request_id):
+        return await status(core, earlier)
+    spec = JobSpec.model_validate(submission.spec)
+    if not core.jobs.store.code_file(submission.code).exists():
+        raise Refused(f"No archive has been sent to /api/code/{submission.code}.")
+    gpus = 0 if spec.resources.gpu == "auto" else spec.resources.gpu
+    # On any other cluster a node that fits may yet join, so the job waits and says why.
+    if core.is_automatic() and (never := why_never(need_of(spec, gpus), core.node_sizes())):
+        raise Refused(never)
+    root = spec.checkpoint.path or str(core.home.checkpoints / spec.name)
+    resume_from, notices = await earlier_runs.settle(spec, root, core.jobs.store.has_checkpoints_under(root))
+    _check_open(core)
+    job = core.jobs.submit(
+        spec,
+        time.time(),
+        code=submission.code,
+        request_id=submission.request_id,
+        checkpoint_root=root,
+        resume_from=resume_from,
+        notices=notices,
+    )
+    core.schedule()
+    return core.jobs.status(job, time.time())
+
+
+def _check_open(core: Controller) -> None:
+    if core.closing:
+        raise Refused("The cluster is being stopped by `platform down`.")
+
+
+@public.get("/jobs")
+async def list_jobs(core: Core, limit: Annotated[int, Query(ge=0, le=100_000)] = 50) -> list[JobStatus]:
+    """Every unfinished job, and the `limit` newest, newest first."""
+    ids = {*core.jobs.active, *core.jobs.store.newest_ids(limit)}
+    statuses = [core.jobs.status(core.jobs.find(id), time.time()) for id in ids]
+    return sorted(statuses, key=lambda status: -status.submitted_at)
+
+
+@public.get("/jobs/{job}")
+async def status(core: Core, job: str) -> JobStatus:
+    return core.jobs.status(core.jobs.find(job), time.time())
+
+
+@public.get("/jobs/{job}/events")
+async def events(core: Core, job: str) -> list[Event]:
+    return core.jobs.store.events(core.jobs.find(job).run.id)[0]
+
+
+@public.get("/jobs/{job}/updates")
+async def updates(
+    core: Core,
+    job: str,
+    logs: Offset = None,
+    events: Offset = None,
+    wait: Annotated[float, Query(ge=0, le=30)] = 0,
+) -> Update:
+    """A page of logs and events. If there are none, first wait up to `wait` seconds for any change."""
+    update = _read_update(core, job, logs, events)
+    if wait and not (update.logs or update.events or update.status.state.is_final):
+        await core.wait_for_change(update.status.id, wait)
+        return _read_update(core, update.status.id, update.log_offset, update.event_offset)
+    return update
+
+
+def _read_update(core: Controller, name: str, log_offset: int | None, event_offset: int | None) -> Update:
+    job, store = core.jobs.find(name), core.jobs.store
+    update = Update(status=core.jobs.status(job, time.time()))
+    if log_offset is not None:
+        start = job.run.log_bytes if log_offset < 0 else log_offset
+        try:
+            update.logs, update.log_offset = store.read_logs(job.run, start, _LOG_PAGE_BYTES)
+        except (ValueError, TypeError) as error:
+            raise Refused(f"No log line starts at offset {start}.") from error
+        update.more = update.log_offset < job.run.log_bytes
+    if event_offset is not None:
+        start = store.last_event() if event_offset < 0 else event_offset
+        update.events, update.event_offset = store.events(job.run.id, start, _EVENT_PAGE)
+        update.more |= len(update.events) == _EVENT_PAGE
+    return update
+
+
+@public.post("/jobs/{job}/cancel")
+async def cancel(core: Core, job: str) -> JobStatus:
+    found = core.jobs.find(job)
+    core.jobs.cancel(found, time.time())
+    core.schedule()
+    return core.jobs.status(found, time.time())
+
+
+@public.post("/jobs/{job}/retry")
+async def retry(core: Core, job: str, request: Retry) -> JobStatus:
+    _check_open(core)
+    found = core.jobs.find(job)
+    core.jobs.retry(found, time.time(), request.request_id)
+    core.schedule()
+    return core.jobs.status(found, time.time())
+
+
+@public.post("/jobs/{job}/resize")
+async def resize(core: Core, job: str, request: Resize) -> JobStatus:
+    found = core.jobs.find(job)
+    need = need_of(found.spec, found.run.gpus_per_worker)
+    room = sum(size.fits(need) for size in core.node_sizes())
+    if request.workers > max(room, found.worker_range[0]) and not found.run.progress.state.is_final:
+        raise Refused(
+            f"The whole cluster has room for {room} of this job's workers, so at {request.workers} it would "
+            "only wait. Add nodes first."
+        )
+    core.jobs.resize(found, time.time(), request.workers)
+    core.schedule()
+    return core.jobs.status(found, time.time())
+
+
+@internal.get("/assignment")
+async def assignment(core: Core, job: str, epoch: int) -> Assignment:
+    assigned = core.jobs.attach(core.jobs.find(job), epoch, time.time())
+    core.silence.pop(job, None)
+    return assigned
+
+
+@internal.get("/code")
+async def code(core: Core, job: str, epoch: int) -> FileResponse:
+    found = core.jobs.find(job)
+    core.jobs.check_current(found, epoch)
+    return FileResponse(core.jobs.store.code_file(found.run.code), media_type="application/zip")
+
+
+@internal.post("/report")
+async def report(core: Core, job: str, epoch: int, report: Report) -> Directive:
+    found = core.jobs.find(job)
+    changed = core.jobs.report(found, epoch, report, time.time())
+    core.silence.pop(job, None)
+    core.suspect(report.silent_nodes)
+    if changed:
+        core.schedule()
+    return directive(found)

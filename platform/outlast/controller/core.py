@@ -1,0 +1,89 @@
+"""The state that the API and the loop share. All of it lives on one event loop, so it needs no locks."""
+
+import asyncio
+import hmac
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from outlast.cluster.home import Home
+from outlast.controller import fleet
+from outlast.controller.grants import Amount
+from outlast.controller.jobs import Jobs
+from outlast.controller.messages import ClusterStatus, NodeState, NodeStatus
+from outlast.controller.store import Job, Store
+
+
+class Controller:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.token = home.token()
+        self.jobs = Jobs(Store(home.state), self._announce)
+        self.nodes: dict[str, fleet.Node] = {}
+        self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
+        self.launch: Callable[[Job], None] | None = None
+        """Set by the loop once it has seen Ray's nodes. Until then, grants stand as they were stored."""
+        self.release_ray: Callable[[], None] = lambda: None
+        self.closing = False
+        self.silence: dict[str, float] = {}
+        """Seconds that the loop has waited for each job's supervisor."""
+        self.last_used = time.monotonic()
+        self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+
+    def supervisor_secret(self, job: str, epoch: int) -> str:
+        """Good for one supervisor's own routes and nothing else."""
+        return hmac.new(self.token.encode(), f"{job}/{epoch}".encode(), "sha256").hexdigest()
+
+    def schedule(self) -> None:
+        if self.launch is None or self.closing:
+            return
+        usable = {id: room for id, node in self.nodes.items() if (room := fleet.capacity(node))}
+        present = {id for id, node in self.nodes.items() if fleet.judge(node)[0] is not NodeState.LOST}
+        for job in self.jobs.schedule(usable, present, time.time()):
+            self.silence.pop(job.run.id, None)
+            self.launch(job)
+
+    def suspect(self, nodes: Iterable[str]) -> None:
+        for id in self.nodes.keys() & nodes:
+            self.nodes[id].suspect = True
+
+    def node_sizes(self) -> list[Amount]:
+        return [room.total for node in self.nodes.values() if (room := fleet.capacity(node))]
+
+    def is_automatic(self) -> bool:
+        return bool((plan := self.home.plan()) and plan.automatic)
+
+    def node_statuses(self) -> list[NodeStatus]:
+        workers: Counter[str] = Counter()
+        for job in self.jobs.active.values():
+            workers.update(job.run.slots)
+        statuses = []
+        for id, node in self.nodes.items():
+            state, reason = fleet.judge(node)
+            statuses.append(
+                NodeStatus(
+                    id=id,
+                    name=node.ray.name,
+                    address=node.ray.address,
+                    state=state,
+                    reason=reason,
+                    pid=node.raylet_pid,
+                    cpus=node.ray.total.cpu,
+                    gpus=node.ray.total.gpu,
+                    workers=workers[id],
+                )
+            )
+        return sorted(statuses, key=lambda status: (len(status.name), status.name))
+
+    async def wait_for_change(self, job: str, seconds: float) -> None:
+        change = self._changes.setdefault(job, asyncio.Event())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(change.wait(), seconds)
+
+    def _announce(self, job: str) -> None:
+        self.last_used = time.monotonic()
+        if change := self._changes.pop(job, None):
+            change.set()

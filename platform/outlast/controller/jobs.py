@@ -1,0 +1,291 @@
+"""The life of jobs: everything that changes one, committed before anyone is told. No Ray, and no clock."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+
+from outlast.contract import Assignment, Directive, Report
+from outlast.controller import supervision
+from outlast.controller.grants import Amount, Capacity, Claim, Grant, grant
+from outlast.controller.messages import JobStatus
+from outlast.controller.store import Job, Run, Store
+from outlast.records import Event, Failure, JobState, TimeSpent
+from outlast.spec import JobSpec
+
+
+class Refused(Exception):
+    """The request makes no sense for this job. The message says why."""
+
+
+class UnknownJob(Exception):
+    pass
+
+
+class Superseded(Exception):
+    """The caller is not the job's supervisor any more."""
+
+
+class Jobs:
+    def __init__(self, store: Store, on_change: Callable[[str], None] = lambda job: None) -> None:
+        self.store = store
+        self.active = {job.run.id: job for job in store.unfinished()}
+        self._on_change = on_change
+
+    def find(self, id_or_name: str) -> Job:
+        if job := self.active.get(id_or_name):
+            return job
+        if (id := self.store.id_of(id_or_name)) is None:
+            raise UnknownJob(f"No job has the id or name {id_or_name!r}. `platform status` lists them.")
+        return self.active.get(id) or self.store.load(id)
+
+    # What users ask
+
+    def submit(
+        self,
+        spec: JobSpec,
+        now: float,
+        *,
+        code: str,
+        request_id: str,
+        checkpoint_root: str,
+        resume_from: str | None = None,
+        notices: Sequence[str] = (),
+    ) -> Job:
+        if earlier := self.store.id_of_request(request_id):
+            return self.find(earlier)
+        run = Run(
+            id=f"{spec.name}-{secrets.token_hex(4)}",
+            code=code,
+            checkpoint_root=checkpoint_root,
+            resume_from=resume_from,
+            notices=list(notices),
+            submitted_at=now,
+            queued_at=now,
+            accounted_until=now,
+            gpus_per_worker=0 if spec.resources.gpu == "auto" else spec.resources.gpu,
+        )
+        job = Job(spec, run)
+        self.store.add(
+            job, request_id, [Event(time=now, type="submitted", message=f"Submitted as {run.id}.")]
+        )
+        self.active[run.id] = job
+        return job
+
+    def cancel(self, job: Job, now: float, why: str = "Cancelled by request.") -> None:
+        run = job.run
+        if run.progress.state.is_final or run.cancelled_at is not None:
+            return
+        run.cancelled_at = now
+        if run.supervised:
+            self._commit(job, Event(time=now, type="cancelling", message=why))
+        else:
+            self.end(job, now, JobState.CANCELLED, why)
+
+    def retry(self, job: Job, now: float, request_id: str) -> None:
+        run, state = job.run, job.run.progress.state
+        if request_id == run.retry_request:
+            return
+        if state not in (JobState.FAILED, JobState.CANCELLED):
+            advice = "Submit its spec for a new run." if state.is_final else "It has not ended."
+            raise Refused(f"{run.id} is {state}, and only a FAILED or CANCELLED job can be retried. {advice}")
+        run.retry_request, run.queued_at, run.accounted_until = request_id, now, now
+        run.finished_at, run.cancelled_at, run.deaths_in_a_row, run.lost_nodes = None, None, 0, []
+        run.progress.state, run.progress.failure = JobState.QUEUED, None
+        self.active[run.id] = job
+        self._commit(
+            job, Event(time=now, type="retried", message="Queued again, with the code as submitted.")
+        )
+
+    def resize(self, job: Job, now: float, workers: int) -> None:
+        run = job.run
+        if run.progress.state.is_final or run.cancelled_at is not None:
+            raise Refused(f"{run.id} has ended or is ending, so it cannot be resized.")
+        if run.useful_workers is not None and workers > run.useful_workers:
+            raise Refused(f"{run.id} can use at most {run.useful_workers} workers: one for each micro-batch.")
+        if job.worker_range != (workers, workers):
+            run.size = workers
+            message = f"Asked to run with {workers} worker{'s' * (workers != 1)}."
+            self._commit(job, Event(time=now, type="resize_requested", message=message))
+
+    def status(self, job: Job, now: float) -> JobStatus:
+        run = job.run
+        time_spent = _time_spent(run, now)
+        fewest, most = job.worker_range
+        progress = dict(run.progress)
+        progress.update(time_spent=time_spent, reason=run.shortfall or run.progress.reason)
+        return JobStatus(
+            **progress,
+            id=run.id,
+            name=job.spec.name,
+            goodput=min(1.0, max(0.0, time_spent.productive / (time_spent.total or 1.0))),
+            checkpoint_path=job.checkpoint_path,
+            min_workers=fewest,
+            max_workers=most,
+            spares=job.spec.spares,
+            cpus_per_worker=job.spec.resources.cpu,
+            priority=job.spec.priority,
+            submitted_at=run.submitted_at,
+            started_at=run.started_at,
+            finished_at=run.finished_at,
+            notices=run.notices,
+        )
+
+    # What supervisors ask
+
+    def attach(self, job: Job, epoch: int, now: float) -> Assignment:
+        run = job.run
+        self.check_current(job, epoch)
+        _settle_time(run, now)
+        run.attached, run.attached_at = True, now
+        self._commit(job)
+        return Assignment(
+            job_id=run.id,
+            spec=job.spec,
+            gpus_per_worker=run.gpus_per_worker,
+            checkpoint_path=job.checkpoint_path,
+            resume_from=run.resume_from,
+            progress=run.progress,
+            directive=directive(job),
+        )
+
+    def report(self, job: Job, epoch: int, report: Report, now: float) -> bool:
+        """Returns whether the report changes what the job holds or can use."""
+        run = job.run
+        if epoch == run.epoch and report.sequence <= run.sequence:
+            return False
+        self.check_current(job, epoch)
+        if report.logs:
+            self.store.append_logs(run, report.logs)
+        held = {node: count for node, count in report.held.items() if count}
+        changed = (held, report.useful_workers) != (run.held, run.useful_workers)
+        run.sequence, run.progress, run.accounted_until = report.sequence, report.progress, now
+        run.held, run.useful_workers = held, report.useful_workers
+        if (report.progress.step or 0) > run.furthest_step:
+            run.furthest_step, run.deaths_in_a_row = report.progress.step or 0, 0
+        if final := report.progress.state.is_final:
+            self._close(job, now)
+        self._commit(job, *report.events, durable=final)
+        return changed or final
+
+    def check_current(self, job: Job, epoch: int) -> None:
+        if epoch != job.run.epoch or not job.run.supervised:
+            raise Superseded(f"Epoch {epoch} of {job.run.id} is over.")
+
+    # What the loop does
+
+    def schedule(self, nodes: Mapping[str, Capacity], present: set[str], now: float) -> list[Job]:
+        """Share out `nodes`; `present` also has those being drained. Returns the jobs that need a supervisor."""
+        queue = sorted(self.active.values(), key=lambda job: (-job.spec.priority, job.run.queued_at))
+        has_gpus = any(node.total.gpu for node in nodes.values())
+        for job in queue:
+            if job.spec.resources.gpu == "auto" and job.run.epoch == 0:
+                job.run.gpus_per_worker = int(has_gpus)
+        grants = grant([_claim(job) for job in queue], nodes)
+        for job in queue:
+            self._record_grant(job, grants[job.run.id], present, now)
+        admitted = [job for job in queue if not job.run.supervised and not job.run.shortfall]
+        for job in admitted:
+            self._begin_epoch(job, now)
+        return admitted
+
+    def lose_supervisor(self, job: Job, now: float, how: str) -> None:
+        """Its workers end with it. The job keeps its slots for the next one."""
+        run = job.run
+        if (
+            run.attached
+            and run.progress.step is None
+            and now - run.attached_at > supervision.PROGRESS_SECONDS
+        ):
+            run.deaths_in_a_row = 0
+        run.deaths_in_a_row += 1
+        if run.deaths_in_a_row > min(supervision.DEATHS_IN_A_ROW, job.spec.retry.max):
+            run.progress.failure = Failure(  # type: ignore[call-arg]  # mypy knows only the alias
+                failure_class="infrastructure",
+                kind="supervisor_lost",
+                message=f"The job's supervisor was lost. {how}",
+                why_not_retried=f"That is {run.deaths_in_a_row} in a row with no progress in between.",
+                advice=f"Its log is on the Jobs page of Ray's dashboard. To go on: `platform retry {run.id}`.",
+            )
+            self.end(job, now, JobState.FAILED, run.progress.failure.message)
+            return
+        _settle_time(run, now)
+        run.supervised, run.attached, run.held = False, False, {}
+        run.progress.state, run.progress.workers, run.progress.world_size = JobState.RECOVERING, [], 0
+        run.progress.restarts += 1
+        message = f"The job's supervisor was lost, and another takes over. {how}"
+        self._commit(job, Event(time=now, type="supervisor_lost", message=message))
+
+    def end(self, job: Job, now: float, state: JobState, message: str) -> None:
+        """End a job that has no supervisor to do so."""
+        _settle_time(job.run, now)
+        job.run.progress.state, job.run.progress.workers = state, []
+        self._close(job, now)
+        self._commit(job, Event(time=now, type=state.lower(), message=message))
+
+    def _record_grant(self, job: Job, grant: Grant, present: set[str], now: float) -> None:
+        run = job.run
+        used = [*run.nodes_used, *(node for node in grant.slots if node not in run.nodes_used)]
+        lost = [node for node in used if node not in present]
+        if (grant.slots, grant.shortfall, lost) == (run.slots, run.shortfall, run.lost_nodes):
+            return
+        run.slots, run.shortfall, run.nodes_used, run.lost_nodes = grant.slots, grant.shortfall, used, lost
+        self._commit(job, durable=False)
+
+    def _begin_epoch(self, job: Job, now: float) -> None:
+        run = job.run
+        _settle_time(run, now)
+        run.epoch, run.sequence, run.supervised, run.admitted = run.epoch + 1, 0, True, True
+        run.started_at = run.started_at or now
+        run.progress.reason = ""
+        if run.progress.state is JobState.QUEUED:
+            run.progress.state = JobState.STARTING
+        self._commit(job)
+
+    def _close(self, job: Job, now: float) -> None:
+        run = job.run
+        run.finished_at, run.supervised, run.attached, run.admitted = now, False, False, False
+        run.slots, run.held, run.shortfall, run.nodes_used, run.progress.reason = {}, {}, "", [], ""
+        del self.active[run.id]
+
+    def _commit(self, job: Job, *events: Event, durable: bool = True) -> None:
+        self.store.save(job.run, events, durable=durable)
+        self._on_change(job.run.id)
+
+
+def directive(job: Job) -> Directive:
+    run = job.run
+    fewest, most = job.worker_range
+    return Directive(
+        slots=run.slots,
+        min_workers=fewest,
+        max_workers=most,
+        shortfall=run.shortfall,
+        lost_nodes=run.lost_nodes,
+        cancel=run.cancelled_at is not None,
+    )
+
+
+def need_of(spec: JobSpec, gpus: int) -> Amount:
+    return Amount(spec.resources.cpu, gpus, spec.resources.memory or 0)
+
+
+def _claim(job: Job) -> Claim:
+    run = job.run
+    fewest, most = job.worker_range
+    useful = max(fewest, min(most, run.useful_workers or most))
+    need = need_of(job.spec, run.gpus_per_worker)
+    return Claim(run.id, need, fewest, useful + job.spec.spares, run.admitted, run.slots, run.held)
+
+
+def _time_spent(run: Run, now: float) -> TimeSpent:
+    """Includes the time since the last entry, unless a supervisor is there to account for it."""
+    return run.progress.time_spent if run.attached or run.progress.state.is_final else _extended(run, now)
+
+
+def _settle_time(run: Run, now: float) -> None:
+    run.progress.time_spent, run.accounted_until = _extended(run, now), now
+
+
+def _extended(run: Run, now: float) -> TimeSpent:
+    column = {JobState.QUEUED: "queued", JobState.STARTING: "starting"}.get(run.progress.state, "recovering")
+    spent = run.progress.time_spent
+    return spent.model_copy(update={column: getattr(spent, column) + max(0.0, now - run.accounted_until)})

@@ -1,0 +1,92 @@
+"""What the controller's public API takes and gives."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, Field
+
+from outlast.records import Event, Progress
+
+
+class JobStatus(Progress):
+    id: str
+    name: str
+    goodput: float
+    """The share of the job's life that was productive, from 0 to 1."""
+    checkpoint_path: str
+    min_workers: int
+    max_workers: int
+    spares: int
+    cpus_per_worker: float
+    priority: int
+    submitted_at: float
+    started_at: float | None
+    finished_at: float | None
+    notices: list[str]
+    """What the submitter should know, such as that earlier runs left checkpoints."""
+
+
+class LogLine(BaseModel):
+    rank: int | None
+    text: str
+    traceback: bool = False
+    """Part of an uncaught exception's traceback."""
+
+    def __str__(self) -> str:
+        return f"[{'new' if self.rank is None else self.rank}] {self.text}"
+
+
+class Update(BaseModel):
+    """A job's status, and the events and log lines after the offsets that were asked for."""
+
+    status: JobStatus
+    events: list[Event] = []
+    logs: list[LogLine] = []
+    event_offset: int | None = None
+    log_offset: int | None = None
+    more: bool = False
+    """More can be had at once from the offsets above."""
+
+
+class NodeState(StrEnum):
+    CHECKING = "CHECKING"
+    HEALTHY = "HEALTHY"
+    DRAINING = "DRAINING"
+    LOST = "LOST"
+
+
+class NodeStatus(BaseModel):
+    id: str
+    name: str
+    address: str
+    state: NodeState
+    reason: str
+    pid: int | None
+    """The raylet's."""
+    cpus: float
+    gpus: float
+    workers: int
+    """Slots granted to jobs."""
+
+
+class ClusterStatus(BaseModel):
+    controller_pid: int
+    ray_address: str | None
+    ray_dashboard: str | None
+    """None until the controller has reached Ray and Ray can take jobs."""
+
+
+class Submission(BaseModel):
+    spec: dict[str, object]
+    """An `outlast.JobSpec`, as JSON."""
+    code: str = Field(pattern="^[0-9a-f]{64}$")
+    """The SHA-256 of an archive already sent to `/api/code`."""
+    request_id: str = Field(min_length=1, max_length=200)
+    """Requests with the same id make one job."""
+
+
+class Retry(BaseModel):
+    request_id: str = Field(min_length=1, max_length=200)
+
+
+class Resize(BaseModel):
+    workers: int = Field(ge=1, le=100_000)

@@ -1,0 +1,146 @@
+"""Everything that the controller asks of Ray."""
+
+import asyncio
+import logging
+import shlex
+import sys
+from typing import Any
+
+import httpx
+import ray
+from ray._private import services, state
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from outlast import contract
+from outlast.controller.fleet import RayNode
+from outlast.controller.grants import Amount
+from outlast.controller.supervision import RayJob
+from outlast.worker.agent import NodeAgent
+
+log = logging.getLogger("outlast.controller")
+
+_HEAD_RESOURCE = "node:__internal_head__"
+
+
+class AgentCannotStart(Exception):
+    pass
+
+
+class AgentAway(Exception):
+    """It may be restarting."""
+
+
+class RayLink:
+    """Methods that are not coroutines block on Ray's head: call them from a thread."""
+
+    def __init__(self, address: str) -> None:
+        ray.init(
+            address, namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.WARNING
+        )
+        self.address: str = ray.get_runtime_context().gcs_address
+        self.own_host: str = ray.util.get_node_ip_address()
+        self.dashboard: str | None = None
+        self._agent_class = ray.remote(NodeAgent)
+        self._http = httpx.AsyncClient(
+            headers=get_auth_headers_if_auth_enabled({}), timeout=10, trust_env=False
+        )
+
+    def head_host(self) -> str:
+        heads = (node for node in ray.nodes() if node["Alive"] and _HEAD_RESOURCE in node["Resources"])
+        return next((head["NodeManagerAddress"] for head in heads), self.own_host)
+
+    def find_dashboard(self) -> None:
+        if address := services.get_webui_url_from_internal_kv():
+            self.dashboard = f"http://{address}"
+
+    def nodes(self) -> list[RayNode]:
+        available, draining = state.available_resources_per_node(), state.state.get_draining_nodes()
+        nodes = []
+        for node in ray.nodes():
+            id, total = node["NodeID"], _amount(node["Resources"])
+            nodes.append(
+                RayNode(
+                    id=id,
+                    name=node["NodeName"],
+                    address=node["NodeManagerAddress"],
+                    total=total,
+                    used=total.plus(_amount(available[id]), -1) if id in available else Amount(),
+                    death=None if node["Alive"] else f"Ray reports it dead: {node['DeathReasonMessage']}",
+                    draining=id in draining,
+                )
+            )
+        return nodes
+
+    def agent(self, node: str) -> Any:
+        """The node's agent, started if need be."""
+        return self._agent_class.options(
+            name=contract.agent_name(node),
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=0,
+            max_restarts=-1,
+            enable_task_events=False,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        ).remote()
+
+    async def heartbeat(self, agent: Any) -> tuple[int, bool]:
+        """The raylet's pid, and whether the node is ready for workers."""
+        try:
+            answer = await agent.heartbeat.remote()
+        except ray.exceptions.ActorUnavailableError as error:
+            raise AgentAway from error
+        except ray.exceptions.RayError as error:
+            raise AgentCannotStart(str(error).strip().splitlines()[-1]) from error
+        return answer["raylet_pid"], answer["ready"]
+
+    def end_agent(self, agent: Any) -> None:
+        ray.kill(agent)
+
+    async def start_supervisor(self, job: str, name: str, epoch: int, environment: dict[str, str]) -> None:
+        """Safe to repeat. Whether it worked shows in `supervisor_state`."""
+        request = {
+            "submission_id": _submission_id(job, epoch),
+            "entrypoint": "exec " + shlex.join([sys.executable, "-m", "outlast.supervisor", job, str(epoch)]),
+            "metadata": {"name": name, "outlast_job": job},
+            "runtime_env": {"env_vars": environment},
+        }
+        await self._call("POST", "", request)
+
+    async def stop_supervisor(self, job: str, epoch: int) -> None:
+        await self._call("POST", f"{_submission_id(job, epoch)}/stop")
+
+    async def supervisor_state(self, job: str, epoch: int) -> tuple[RayJob, str]:
+        """Its state, and a sentence about it."""
+        response = await self._call("GET", _submission_id(job, epoch))
+        if response is not None and response.status_code == httpx.codes.NOT_FOUND:
+            return RayJob.ABSENT, "Ray has no record of it, as after a restart of the cluster."
+        if response is None or response.is_error:
+            return RayJob.UNREACHABLE, "It is silent, and so is Ray's job API."
+        details = response.json()
+        ray_job, code = RayJob(details["status"]), details.get("driver_exit_code")
+        if ray_job in (RayJob.PENDING, RayJob.RUNNING):
+            return ray_job, "It stopped answering."
+        if code is not None and code < 0:
+            return ray_job, f"It was killed by signal {-code}."
+        last_words = "".join((details.get("message") or "").strip().splitlines()[-1:])
+        return ray_job, last_words if code is None else f"It exited with code {code}: {last_words}"
+
+    async def _call(self, method: str, path: str, body: object = None) -> httpx.Response | None:
+        try:
+            response = await self._http.request(method, f"{self.dashboard}/api/jobs/{path}", json=body)
+        except httpx.TransportError as error:
+            log.warning("Ray's job API at %s does not answer: %r", self.dashboard, error)
+            await asyncio.to_thread(self.find_dashboard)
+            return None
+        if response.is_error and response.status_code != httpx.codes.NOT_FOUND:
+            log.warning("Ray's job API answered %d: %s", response.status_code, response.text[-500:])
+        return response
+
+
+def _submission_id(job: str, epoch: int) -> str:
+    return f"{job}-{epoch}"
+
+
+def _amount(resources: dict[str, float]) -> Amount:
+    return Amount(resources.get("CPU", 0.0), resources.get("GPU", 0.0), resources.get("memory", 0.0))

@@ -1,0 +1,69 @@
+"""A real local cluster for tests, in a PLATFORM_HOME of its own, driven through the real command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from outlast.client import Client
+
+
+class Cluster:
+    """With `nodes=0` nothing is started until a command needs it. `env` reaches every process."""
+
+    def __init__(self, nodes=3, cpus=1, env=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="outlast-test-")).resolve()
+        self.home = self.folder / "home"
+        self.env = os.environ | {"PLATFORM_HOME": str(self.home)} | (env or {})
+        self.client = Client(home=self.home)
+        try:
+            self.info = self.json("up", "--nodes", nodes, "--cpus", cpus) if nodes else None
+        except BaseException:
+            self.close()
+            raise
+
+    def popen(self, *args, **options):
+        """Start `platform *args`, with its output piped as text."""
+        defaults = {"env": self.env, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-m", "outlast", *map(str, args)], **defaults | options)
+
+    def run(self, *args, check=True, timeout=200, **options):
+        """Run `platform *args` to its end. With `check`, it must exit 0."""
+        with self.popen(*args, **options) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=timeout)
+            finally:
+                process.kill()
+        assert not check or process.returncode == 0, (
+            f"{args} exited {process.returncode}:\n{stdout}\n{stderr}"
+        )
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def json(self, *args, **options):
+        return json.loads(self.run(*args, "--json", **options).stdout)
+
+    def processes(self):
+        """Every live process that inherited this cluster's PLATFORM_HOME."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("PLATFORM_HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+    def close(self):
+        self.client.close()
+        self.run("down")
+        shutil.rmtree(self.folder)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
