@@ -212,7 +212,9 @@ class Plan:
             for key, node in saved.items():
                 tag, name = _split(node)
                 if key not in here and tag == "tensor":
-                    self._problems.append(f"{path}/{key}: {self._saved(name)} in the checkpoint, missing here")
+                    self._problems.append(
+                        f"{path}/{key}: {self._saved(name)} in the checkpoint, missing here"
+                    )
 
     def _sequence(self, tag: str, body: Any, live: Any, path: str) -> Any:
         nodes = body["items"] if tag == "deque" else body
@@ -238,7 +240,9 @@ class Plan:
             return live
         if live.shape != tuple(shape) or dtype_name(live.dtype) != dtype or live.layout != torch.strided:
             if self._strict or is_dtensor(live):
-                self._problems.append(f"{path}: {self._saved(name)} in the checkpoint, {_describe(live)} here")
+                self._problems.append(
+                    f"{path}: {self._saved(name)} in the checkpoint, {_describe(live)} here"
+                )
                 return live
             return self._allocate(name)
         key = identity(live)
@@ -271,7 +275,11 @@ class Plan:
         return live
 
     def _sparse(self, body: Mapping[str, Any], live: Any, path: str) -> torch.Tensor:
-        indices, values, shape = self._allocate(body["indices"]), self._allocate(body["values"]), body["shape"]
+        indices, values, shape = (
+            self._allocate(body["indices"]),
+            self._allocate(body["values"]),
+            body["shape"],
+        )
         if not (isinstance(live, torch.Tensor) and live.is_sparse and list(live.shape) == shape):
             if self._strict and isinstance(live, torch.Tensor):
                 self._problems.append(f"{path}: sparse {shape} in the checkpoint, {_describe(live)} here")
@@ -337,7 +345,9 @@ def _loads_in_place(module: torch.nn.Module, template: Mapping[str, Any], value:
     own: set[int] = set()
     for part in module.modules():
         loader = type(part)._load_from_state_dict
-        customised = loader is not stock._load_from_state_dict and not loader.__module__.startswith("torch.nn.")
+        customised = loader is not stock._load_from_state_dict and not loader.__module__.startswith(
+            "torch.nn."
+        )
         if customised or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
             return False
         members = (*part._parameters.values(), *part._buffers.values())

@@ -1,0 +1,262 @@
+"""One save, as one rank's keeper sees it.
+
+Keepers agree in phases. Each posts a value, rank 0's collects them and posts a decision, the others read it.
+
+    memory:   hash, copy to the partner, [held]                 the snapshot is complete
+    storage:  [staged], upload, wait for memory, [stored]       rank 0 has committed
+
+Nothing is uploaded before all ranks have staged, so a snapshot that some never make leaves no files.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from outlast_checkpoint import errors
+from outlast_checkpoint.catalog import Checkpoint, latest_era, session_of
+from outlast_checkpoint.errors import CheckpointError, SaveInterruptedError
+from outlast_checkpoint.keeper.holdings import Holdings, Part
+from outlast_checkpoint.keeper.wire import SILENCE_LIMIT_S, TICK_S, Address, Channel
+from outlast_checkpoint.manifest import Manifest, block_checksums, shard_name
+
+if TYPE_CHECKING:
+    from outlast_checkpoint.storage import Storage
+
+ARRIVAL_LIMIT_S = 600.0
+"""How long after this rank another may call save."""
+SUPERSEDED_LIMIT_S = 3.0
+"""Both limits, once this rank has joined a later membership: the missing ranks are probably dead."""
+
+
+class Board:
+    """What one keeper has posted about one save, for the others to read."""
+
+    def __init__(self) -> None:
+        self.error: dict[str, str] | None = None
+        self.closed = threading.Event()
+        self._values: dict[str, Any] = {}
+        self._changed = threading.Condition()
+
+    def post(self, phase: str, value: Any) -> None:
+        with self._changed:
+            self._values[phase] = value
+            self._changed.notify_all()
+
+    def fail(self, error: BaseException) -> bool:
+        """Whether this is the first failure."""
+        with self._changed:
+            first, self.error = self.error is None, self.error or errors.to_json(error)
+            self._changed.notify_all()
+        return first
+
+    def read(self, phase: str, timeout: float) -> dict[str, Any]:
+        with self._changed:
+            self._changed.wait_for(lambda: phase in self._values or self.error, timeout)
+            if phase in self._values:
+                return {"value": self._values[phase]}
+            return {"error": self.error} if self.error else {"arrived": True}
+
+
+class Save:
+    def __init__(
+        self,
+        part: Part,
+        request: dict[str, Any],
+        holdings: Holdings,
+        token: str,
+        report: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self.board = Board()
+        self._part = part
+        self._request = request
+        self._holdings = holdings
+        self._token = token
+        self._report = report
+        self._rank, self._step = part.head["rank"], part.head["step"]
+        self._keepers = [Address.parse(address) for address in request["keepers"]]
+        self._intent = {"step": self._step, "durable": request["durable"], "table": part.head["table"]}
+        self._clean_up: Callable[[], None] | None = None
+
+    def run(self, open_storage: Callable[[], "Storage"], previous: Board | None) -> None:
+        """`previous` is the save to storage before this one, which rank 0 lets finish first."""
+        memory = threading.Thread(target=self._guarded, args=(self._protect,), daemon=True)
+        memory.start()
+        if self._request["durable"]:
+            self._guarded(lambda: self._store(open_storage(), previous, memory))
+        memory.join()
+        self.board.post("finished", None)
+        self._tell("finished")
+        if self._rank == 0:
+            # The others may still have to read the outcome, and this keeper may be closed once it is idle.
+            for rank in range(1, len(self._keepers)):
+                with suppress(CheckpointError):
+                    self._read_from(rank, "finished", wait_for_arrival=False)
+            if self.board.error and self._clean_up:
+                with suppress(CheckpointError, OSError):
+                    self._clean_up()
+        self.board.closed.set()
+
+    def refuse(self, reason: str) -> None:
+        self._fail(CheckpointError(reason))
+        self._tell("finished")
+
+    def _guarded(self, track: Callable[[], None]) -> None:
+        try:
+            track()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self.board.fail(error):
+            self._tell("failed", f"Step {self._step} was not saved: {error}", error=self.board.error)
+
+    def _tell(self, kind: str, message: str = "", **details: Any) -> None:
+        about = {"snapshot": self._part.snapshot, "step": self._step, "rank": self._rank}
+        self._report(
+            {"type": kind, "message": message, "durable": self._request["durable"], **about, **details}
+        )
+
+    def _protect(self) -> None:
+        try:
+            self._part.checksums = block_checksums(self._part.memory.view[: self._part.head["size"]])
+        finally:
+            self._part.hashed.set()
+        problem = self._agree(
+            "held", {**self._intent, "problem": self._copy_to_partner()}, self._first_problem
+        )
+        self._holdings.note_newest(self._part.snapshot, self._part.arrived)
+        self._tell("complete")
+        if problem and not self._request["durable"]:
+            raise CheckpointError(problem)
+        if problem and self._rank == 0:
+            self._tell("warning", f"Step {self._step} is not safe until it reaches storage. {problem}")
+
+    def _first_problem(self, values: list[dict[str, Any]]) -> str:
+        self._check_intents(values)
+        return next((value["problem"] for value in values if value["problem"]), "")
+
+    def _check_intents(self, intents: list[dict[str, Any]]) -> None:
+        for rank, intent in enumerate(intents):
+            for key in ("step", "durable"):
+                if intent[key] != self._intent[key]:
+                    raise CheckpointError(
+                        f"Rank {rank} called save with {key}={intent[key]} and rank 0 with "
+                        f"{key}={self._intent[key]}. All ranks must make the same calls"
+                    )
+            if intent["table"] != self._intent["table"]:
+                raise CheckpointError(
+                    f"Ranks 0 and {rank} hold tensors of different names, shapes or dtypes. "
+                    "A tensor must be the same on all ranks, or a DTensor"
+                )
+
+    def _copy_to_partner(self) -> str:
+        """What went wrong, if anything."""
+        if (partner := self._request["partner"]) is None:
+            return ""
+        offer = {
+            "op": "hold",
+            "url": self._part.head["url"],
+            "head": self._part.head,
+            "checksums": self._part.checksums,
+            "source": str(self._keepers[self._rank]),
+            "still_held": self._holdings.own_snapshots(),
+        }
+        try:
+            with self._connect(partner) as channel:
+                reply = channel.ask(offer, self._part.description)
+                while reply.fields.get("busy"):
+                    reply = channel.reply()
+                channel.send_memory(self._part.memory.fd, 0, self._part.head["size"])
+                channel.reply()
+        except (OSError, CheckpointError) as error:
+            return f"Rank {self._rank} could not copy its part to node {self._keepers[partner].node}: {error}"
+        return ""
+
+    def _store(self, storage: "Storage", previous: Board | None, memory: threading.Thread) -> None:
+        from outlast_checkpoint import repository
+
+        head, began = self._part.head, self._request["session_began"]
+
+        def choose_folder(intents: list[dict[str, Any]]) -> str:
+            self._check_intents(intents)
+            if previous:
+                previous.closed.wait()
+            era = head["era"] or latest_era(repository.scan(storage).committed)
+            return Checkpoint.of_head(head, era).folder
+
+        def commit(_: list[None]) -> None:
+            parts = [self._describe(rank) for rank in range(len(self._keepers))]
+            repository.commit(storage, checkpoint, Manifest.assemble(self._step, parts))
+            self._clean_up = None
+            self._tell("committed", f"Saved step {self._step} to {storage.url}")
+            try:
+                repository.tidy(storage.impatient(), checkpoint, self._request["keep"], began)
+            except Exception as error:
+                self._tell("warning", f"Old checkpoints were not deleted this time. {error}")
+
+        checkpoint = Checkpoint.parse(self._agree("staged", self._intent, choose_folder))
+        assert checkpoint, "rank 0 names the folder with Checkpoint.folder"
+        # On a full disk, what a failed save left behind would make every later one fail too.
+        self._clean_up = lambda: repository.discard(storage.impatient(), checkpoint, began)
+        shard = repository.path_of(storage, checkpoint, shard_name(self._rank))
+        storage.upload(shard, self._part.memory.view[: head["size"]])
+        memory.join()
+        self._agree("stored", None, commit)
+
+    def _describe(self, rank: int) -> tuple[dict[str, Any], bytes]:
+        if rank == self._rank:
+            return self._part.measured(), self._part.description
+        request = {
+            "op": "describe",
+            "url": self._part.head["url"],
+            "snapshot": self._part.snapshot,
+            "rank": rank,
+        }
+        try:
+            with self._connect(rank) as channel:
+                return channel.ask(request)[:2]
+        except OSError as error:
+            raise self._lost(rank, error) from error
+
+    def _agree(self, phase: str, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        if self.board.error:
+            raise errors.from_json(self.board.error)
+        if self._rank != 0:
+            self.board.post(phase, value)
+            return self._read_from(0, phase)
+        decision = decide([value, *(self._read_from(rank, phase) for rank in range(1, len(self._keepers)))])
+        self.board.post(phase, decision)
+        return decision
+
+    def _read_from(self, rank: int, phase: str, wait_for_arrival: bool = True) -> Any:
+        request = {"op": "board", "snapshot": self._part.snapshot, "rank": rank, "phase": phase}
+        absent = superseded = 0.0
+        try:
+            with self._connect(rank) as channel:
+                while "value" not in (reply := channel.ask(request).fields):
+                    if not reply["arrived"]:
+                        absent += TICK_S
+                        superseded += TICK_S * self._is_superseded()
+                        if (
+                            absent > ARRIVAL_LIMIT_S
+                            or superseded > SUPERSEDED_LIMIT_S
+                            or not wait_for_arrival
+                        ):
+                            raise SaveInterruptedError(f"Rank {rank} never called save for step {self._step}")
+                return reply["value"]
+        except OSError as error:
+            raise self._lost(rank, error) from error
+
+    def _connect(self, rank: int) -> Channel:
+        return Channel.to_remote(
+            self._keepers[rank],
+            self._token,
+            lambda: SUPERSEDED_LIMIT_S if self._is_superseded() or self.board.error else SILENCE_LIMIT_S,
+        )
+
+    def _is_superseded(self) -> bool:
+        return self._holdings.session != session_of(self._part.snapshot)
+
+    def _lost(self, rank: int, error: OSError) -> SaveInterruptedError:
+        return SaveInterruptedError(f"Lost rank {rank}'s keeper on node {self._keepers[rank].node}: {error}")

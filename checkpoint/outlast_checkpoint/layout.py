@@ -1,0 +1,141 @@
+"""Which parts of which tensors one rank writes, and where they lie in its shard."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from outlast_checkpoint import safetensors_header
+from outlast_checkpoint.boxes import Box
+from outlast_checkpoint.manifest import checksum, compact_json
+from outlast_checkpoint.tree.objects import dtype_name, is_dtensor
+
+SPLIT_ABOVE = 1 << 20
+# Under DDP the ranks' BatchNorm statistics differ, and rank 0's are the ones that count.
+VECTOR_LIMIT, VECTORS_BUDGET = 16 << 10, 4 << 20
+
+
+class Holding(NamedTuple):
+    """What one rank has of one tensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Sequence[int]
+    spec: Any
+    """A DTensor's mesh and placements."""
+
+
+class Replicas(NamedTuple):
+    """The ranks that hold the same box as this one."""
+
+    place: int
+    size: int
+    key: Hashable = None
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    box: Box
+    rows: slice | None
+    """Of the rank's local tensor, if it writes only some."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    entries: list[Entry]
+    offsets: list[int]
+    header: bytes
+    size: int
+    table: str
+    """A digest of every tensor's name, dtype and shape, which all ranks must agree on."""
+    description: bytes
+    """The members of this rank's description that stay the same from one save to the next."""
+
+
+def holdings_of(tensors: Mapping[str, Any]) -> list[Holding]:
+    return [
+        Holding(name, tensor.dtype, tensor.shape, tensor._spec if is_dtensor(tensor) else None)
+        for name, tensor in tensors.items()
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _locate(
+    shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...], coordinate: Any
+) -> tuple[Box, Replicas]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if coordinate is None:
+        return Box.whole([0] * max(1, len(shape))), Replicas(0, 1)
+    local_shape, start = compute_local_shape_and_global_offset(shape, mesh, placements)
+    dims = tuple(dim for dim, placement in enumerate(placements) if placement.is_replicate())
+    place = Box(tuple(coordinate[dim] for dim in dims), ()).offset_in(
+        Box.whole([mesh.size(dim) for dim in dims])
+    )
+    return Box(start, local_shape), Replicas(place, math.prod(mesh.size(dim) for dim in dims), (mesh, dims))
+
+
+def locate(name: str, shape: Sequence[int], spec: Any) -> tuple[Box, Replicas]:
+    """This rank's box of a DTensor."""
+    if any(placement.is_partial() for placement in spec.placements):
+        raise TypeError(f"{name} is a DTensor with a pending reduction. Redistribute it first")
+    coordinate = spec.mesh.get_coordinate()
+    return _locate(
+        tuple(shape), spec.mesh, spec.placements, None if coordinate is None else tuple(coordinate)
+    )
+
+
+def divide(held: list[Entry], place: int, size: int) -> Iterator[Entry]:
+    """One replica's share of what `size` replicas all hold. The shares are disjoint and about equal."""
+    weighed = sorted((entry.box.volume * entry.dtype.itemsize, entry.name, entry) for entry in held)
+    shared, budget = [], VECTORS_BUDGET
+    for weight, _, entry in weighed:
+        if len(entry.box.shape) <= 1 and weight <= min(VECTOR_LIMIT, budget):
+            budget -= weight
+            if place == 0:
+                yield entry
+        else:
+            shared.append((weight, entry))
+    total = sum(weight for weight, _ in shared)
+    low, high = total * place // size, total * (place + 1) // size
+    position = 0
+    for weight, entry in shared:
+        rows = entry.box.shape[0] if weight > SPLIT_ABOVE else 1
+        first, last = (min(rows, max(0, -((position - cut) * rows // weight))) for cut in (low, high))
+        if last - first == rows:
+            yield entry
+        elif last > first:
+            yield entry._replace(box=entry.box.along(0, first, last - first), rows=slice(first, last))
+        position += weight
+
+
+def plan_layout(holdings: list[Holding], rank: int, world_size: int) -> Layout:
+    table = {name: [dtype_name(dtype), list(shape)] for name, dtype, shape, _ in holdings}
+    by_replicas: dict[Replicas, list[Entry]] = defaultdict(list)
+    everyone = Replicas(rank, world_size)
+    for name, dtype, shape, spec in holdings:
+        box, replicas = locate(name, shape, spec) if spec else (Box.whole(shape), everyone)
+        if box.volume:
+            by_replicas[replicas].append(Entry(name, dtype, box, None))
+    share = {
+        entry.name: entry for replicas, held in by_replicas.items() for entry in divide(held, *replicas[:2])
+    }
+    # Widest elements first aligns every tensor with no padding, which safetensors forbids.
+    entries = sorted(
+        (share[name] for name in table if name in share), key=lambda entry: -entry.dtype.itemsize
+    )
+    header, offsets = safetensors_header.build(
+        [(entry.name, entry.dtype, entry.box.shape) for entry in entries]
+    )
+    pieces = {
+        entry.name: [offset] if list(entry.box.shape) == table[entry.name][1] else [offset, *entry.box]
+        for entry, offset in zip(entries, offsets, strict=False)
+    }
+    description = compact_json({"pieces": pieces, "tensors": table if rank == 0 else None})
+    digest = checksum(compact_json(sorted(table.items())))
+    return Layout(entries, offsets[:-1], header, offsets[-1], digest, description[1:-1])
