@@ -19,6 +19,8 @@ class ExceptionLink(TypedDict):
     """The names of its class and of that class's bases, nearest first."""
     message: str
     errno: int | None
+    raised_in: str
+    """The file of its innermost frame."""
     relation: str
     """How it led to the link before it: `cause` for `raise ... from`, or `context`. Empty for the outermost."""
 
@@ -74,8 +76,14 @@ def _link(exception: BaseException, relation: str) -> ExceptionLink:
         "types": [cls.__name__[:200] for cls in type(exception).__mro__[:-1][:40]],
         "message": _bounded(_attempt(lambda: str(exception), "<unprintable>"), _MESSAGE_CHARACTERS),
         "errno": int(number) if isinstance(number, int) and abs(number) < 2**31 else None,
+        "raised_in": _bounded(_attempt(lambda: _innermost_file(exception), ""), 1000),
         "relation": relation,
     }
+
+
+def _innermost_file(exception: BaseException) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(exception.__traceback__)]
+    return frames[-1].f_code.co_filename if frames else ""
 
 
 def _attempt(read: Callable[[], T], fallback: T) -> T:

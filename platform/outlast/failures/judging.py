@@ -2,13 +2,15 @@
 
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from outlast.failures.capturing import ExceptionLink, ExceptionRecord
-from outlast.failures.exceptions import Finding, Weight, combine, finding_of_exception
+from outlast.failures.exceptions import combine, finding_of_exception
+from outlast.failures.findings import Finding, Weight, finding_of_kind
 from outlast.failures.lines import TRACEBACK_START
-from outlast.failures.logs import conclude, first_cause, read_log_text
-from outlast.failures.signals import kind_of_signal, signal_of, verdict_of_exit
+from outlast.failures.logs import conclude, first_cause
+from outlast.failures.reading import LogReading
+from outlast.failures.signals import came_from_outside, signal_of, verdict_of_exit
 from outlast.failures.verdicts import HARDWARE_KINDS, FailureClass, Verdict, verdict_for
 
 
@@ -58,14 +60,16 @@ def _precedence(diagnosis: Diagnosis) -> tuple[int, float]:
 
 
 def _diagnose(exit: RankExit, storage_worked: bool) -> Diagnosis:
-    number = signal_of(exit.exit_code)
     if exit.exception and "SystemExit" not in exit.exception["types"]:
         verdict, traceback = _verdict_of_exception(exit.exception, exit.log_tail), exit.exception["traceback"]
-    elif exit.exit_code == 0 or (number and kind_of_signal(number) != "crashed"):
+    elif exit.exit_code == 0 or came_from_outside(exit.exit_code):
         # The signal came from outside, so whatever this process printed before, it had survived.
         verdict, traceback = verdict_of_exit(exit.exit_code), ""
     else:
-        verdict, traceback = conclude(read_log_text(exit.log_tail), exit.exit_code)
+        reading = LogReading.of_text(exit.log_tail)
+        if signal_of(exit.exit_code) not in (None, signal.SIGABRT):
+            reading.clues = [clue for clue in reading.clues if not clue.traceback]  # No exception segfaults.
+        verdict, traceback = conclude(reading, exit.exit_code)
     if exit.oom_killed and verdict.failure_class is FailureClass.AMBIGUOUS:
         verdict = verdict_for("host_oom", "Killed by the kernel when memory ran out")
     if storage_worked and verdict.kind == "storage_denied" and _is_from_checkpoints(exit, verdict):
@@ -86,8 +90,8 @@ def _verdict_of_exception(record: ExceptionRecord, log_tail: str) -> Verdict:
         finding, relation = combine(_finding_of_link(link), finding, relation), link["relation"]
     if finding.weight <= Weight.UNCLEAR:
         # NCCL and child processes print the reason, and raise only that something went wrong.
-        clues = read_log_text(log_tail).clues
-        printed = first_cause([c for c in clues if finding.weight is Weight.LAUNCHER or not c.traceback])
+        clues = LogReading.of_text(log_tail).clues
+        printed = first_cause([c for c in clues if finding.weight is Weight.WRAPPER or not c.traceback])
         if printed and printed.finding.weight > finding.weight and _explains(printed.finding, finding):
             finding = printed.finding
     return verdict_for(finding.kind, finding.evidence)
@@ -96,8 +100,8 @@ def _verdict_of_exception(record: ExceptionRecord, log_tail: str) -> Verdict:
 def _explains(printed: Finding, raised: Finding) -> bool:
     """Whether a line in the log can be the reason for an exception that gives none."""
     return (
-        raised.weight is Weight.LAUNCHER
-        or printed.weight is Weight.HARDWARE
+        raised.weight is Weight.WRAPPER
+        or printed.kind in (*HARDWARE_KINDS, "fabric_timeout")
         or (raised.kind, printed.kind) == ("child_died", "shared_memory")
         or (raised.kind == "collective_error" and "NCCL WARN" in printed.evidence)
     )
@@ -108,12 +112,9 @@ def _finding_of_link(link: ExceptionLink) -> Finding:
     if not TRACEBACK_START.search(link["message"]):
         return finding_of_exception(link)
     own = finding_of_exception({**link, "message": link["message"].partition("\n")[0]})
-    inner = first_cause(read_log_text(link["message"]).clues)
+    inner = first_cause(LogReading.of_text(link["message"]).clues)
     if inner is None:
         return own
-    if own.weight is Weight.DECLARED or (inner.finding.kind == "exception" and own.kind not in _SAY_NOTHING):
-        return replace(own, evidence=inner.finding.evidence)
-    return inner.finding
-
-
-_SAY_NOTHING = ("exception", "nonzero_exit")
+    # The rebuilt exception knows its base classes, which the text does not show.
+    knows_more = own.weight is Weight.DECLARED or (inner.finding.kind == "exception" and own.kind != "exception")
+    return finding_of_kind(own.kind, inner.finding.evidence) if knows_more else inner.finding

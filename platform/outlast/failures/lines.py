@@ -22,28 +22,50 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 TRACEBACK_START = re.compile(r"Traceback \(most recent call last\)")
-FRAME = re.compile(r'\s*+File "[^"]*+", line \d')
-CHAINED = re.compile(r"\s*+(?:The above exception was the direct (cause)|During handling of the above exception)")
+FRAME = re.compile(r'\s*+File "([^"]*+)", line \d')
+CHAINED = re.compile(r"The above exception was the direct (cause)|During handling of the above exception")
 NOT_FATAL = re.compile(r"Exception ignored (?:in|on)|--- Logging error ---")
-_ERROR_NAME = r"(?:[A-Z]\w*)?(?:Error|Exception)|KeyboardInterrupt|StopIteration"
-NAMED_EXCEPTION = re.compile(rf"(?<![\w./'\"])(?:\w++\.)*+({_ERROR_NAME})(?:\((\w++)\))?(?:: ?(.*)|$)")
-ANY_EXCEPTION = re.compile(r"\s*+(?:[\w<>]++\.)*+([A-Za-z_]\w*+)(?:\((\w++)\))?(?:: ?(.*)|$)")
+_ERROR_NAME = r"[A-Z]\w*?(?:Error|Exception)|KeyboardInterrupt|StopIteration|Exception(?=: )"
+_NAMED_EXCEPTION = re.compile(rf"(?<![\w./'\"])(?:\w++\.)*+({_ERROR_NAME})(?:\((\w++)\))?(?:: ?(.*)|$)")
+_ANY_EXCEPTION = re.compile(r"(?:[\w<>]++\.)*+([A-Za-z_]\w*+)(?:\((\w++)\))?(?:: ?(.*)|$)")
 CODE = re.compile(
-    r"""\s*+(?:[│╭╰❱]|frame[ ]\#\d|Exception[ ]raised[ ]from|\#[ ]|[\^~]++\s*+$|-+>[ ]\d)
+    r"""\s*+(?:[│╭╰❱]|frame[ ]\#\d|Exception[ ]raised[ ]from|\#[ ]|[\^~]++\s*+$|-++>[ ]\d)
     | \s++(?:(?:raise|assert|return|if|elif|with|for|while|def|except|await|yield|import|from)[ ]
-            |[\w.\[\], ]+?[ ][-+]?=[ ]|[\w.]++\()""",
+            |[\w.\[\], ]{1,100}?[ ][-+]?=[ ]|[\w.]++\()""",
     re.VERBOSE,
 )
-# These three read lower-case text.
-PROGRESS = re.compile(
-    r"\b(?:step|iter|iteration|epoch|batch|global_step)\b['\"]?[ :=\[]++\d|\bloss['\"]?[ :=]++\d|\d%\||it/s\b|s/it\b"
-)
-TROUBLE = re.compile(r"error|fail|exception|fatal|kill|signal|sig[a-z]{3}|time[d ]*out|abort|nan\b|preempt|memory")
 CARRIES_ON = re.compile(
     r"retrying|will retry|retry(?: attempt)? (?:in|#?\d)|trying again|skipping|falling back|fall back|ignoring"
-    r"|\bcontinuing|recovered|succeeded|non-?fatal|backing off|reconnect"
+    r"|continuing|resuming|recovered|succeeded|non-?fatal|backing off|reconnecting"
 )
-ASIDE = re.compile(r"[a-z]Warning: |\b(?:WARNING|INFO|DEBUG)\b|\b[Ww]arning:|(?<!NCCL )\bWARN\b|^\[?[WI]\d{3,4} ")
+ASIDE = re.compile(r"[Ww]arning:|(?<![=\w])(?:WARNING|INFO|DEBUG|(?<!NCCL )WARN)\b|^\[?[WI]\d{3,4} ")
+_COUNTER = re.compile(
+    r"\b(?:global_step|step|iter|iteration|epoch|batch|loss)\b['\"]?[ :=\[]++(\d[\d.]*+)|\| *+(\d++)/\d++ \["
+)
+_NOT_A_NEW_STEP = re.compile(r"\berror|fail|fatal|exception|wandb:|\blast |\bsav|checkpoint|resum|\bat step")
+
+
+def counters_in(lowered: str) -> list[tuple[str, str]]:
+    """The numbers by which a line reports progress; none if it is another sort of line."""
+    counters = _COUNTER.findall(lowered)
+    return [] if counters and _NOT_A_NEW_STEP.search(lowered) else counters
+
+
+def find_exception(text: str) -> re.Match[str] | None:
+    """An exception anywhere in a line: its class, the class that it wraps as in Ray's, and its message."""
+    may_hold_one = "Error" in text or "Exception" in text or "Interrupt" in text or "StopIteration" in text
+    return _NAMED_EXCEPTION.search(text) if may_hold_one else None
+
+
+def exception_ending_traceback(text: str) -> re.Match[str] | None:
+    if CODE.match(text):
+        return None
+    if named := _NAMED_EXCEPTION.match(text.lstrip()):
+        return named
+    # Any class can be raised, but other output can cut in, so the name must look like a class.
+    other = _ANY_EXCEPTION.match(text)
+    is_class = other and (re.match(r"[A-Z]++[a-z]++[A-Z]", other[1]) or "." in text[: other.start(1)])
+    return other if is_class else None
 
 
 def read_lines(stream: TextIO) -> Iterator[str]:

@@ -21,6 +21,7 @@ _SIGNAL_REPORTS = [
     r"illegal instruction|floating point exception)(?: \(core dumped\)|$|  )",
     r"(?:exit ?code|return ?code|exit status)[ :=]+(-\d+|1[2-5]\d)\b",
 ]
+_IN_EVERY_REPORT = ("sig", "code", "status", "kill", "terminated", "abort", "fault", "error", "illegal", "floating")
 
 
 def signal_of(exit_code: int | None) -> int | None:
@@ -30,13 +31,20 @@ def signal_of(exit_code: int | None) -> int | None:
     return -exit_code if exit_code < 0 else exit_code - 128 if 128 < exit_code < 160 else None
 
 
+def came_from_outside(exit_code: int | None) -> bool:
+    """Whether the process was ended by a signal that it did not bring on itself."""
+    number = signal_of(exit_code)
+    return number is not None and _name(number) not in _CRASHES
+
+
 def kind_of_signal(number: int) -> str:
     return _KINDS.get(_name(number), "signal")
 
 
 def reported_signal(text: str) -> int | None:
     """The signal of which a launcher, a shell or a DataLoader says a process died."""
-    report = _report_pattern().search(text.lower())
+    text = text.lower()
+    report = _report_pattern().search(text) if any(word in text for word in _IN_EVERY_REPORT) else None
     if report is None or report.lastindex is None:
         return None
     said = report[report.lastindex].removeprefix("signals.")

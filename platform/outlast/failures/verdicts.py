@@ -34,6 +34,7 @@ _ADVICE = {
         "gpu_driver": "The node's GPU driver is not in working order. Check `nvidia-smi` and the fabric manager.",
         "host_hardware": "The machine's memory, processor or disk failed. Take the node out and read `dmesg`.",
         "network_fabric": "A link between nodes failed. Check the adapters, cables and switch ports named in the log.",
+        "fabric_timeout": "An RDMA transfer got no answer. If no rank died first, check the links between the nodes.",
         "network": "A service could not be reached. If this lasts, check its address, DNS and the firewall.",
         "service_unavailable": "A server was overloaded or down. If this lasts, cache what the job fetches from it.",
         "storage_transient": "Storage failed for a moment. If this lasts, check its health, mounts and request rate.",
@@ -78,6 +79,7 @@ _ADVICE = {
         "replicas_diverged": "The ranks' weights differ. Look for an update that depends on the rank, then at the GPUs.",
         "gpu_error": "Either a kernel's bug or a failing GPU. Look for Xid lines in `dmesg`, and try another node.",
         "gpu_unavailable": "The process found no usable GPU. Check `resources.gpu`, then `nvidia-smi` on the node.",
+        "storage_unclear": "Storage refused without a reason. If every attempt fails, check the credentials.",
         "peer_lost": "This rank only saw another one go. Read the log of the rank that stopped first.",
         "collective_timeout": "This rank only waited for another. Find the one that never arrived, and read its log.",
         "collective_error": "The collective library failed without saying why. Run again with NCCL_DEBUG=INFO.",
@@ -85,7 +87,7 @@ _ADVICE = {
     },
 }
 KINDS = {kind: (failure_class, advice) for failure_class, kinds in _ADVICE.items() for kind, advice in kinds.items()}
-ECHO_KINDS = frozenset({"peer_lost", "collective_timeout", "collective_error"})
+ECHO_KINDS = frozenset({"peer_lost", "collective_timeout", "collective_error", "fabric_timeout"})
 HARDWARE_KINDS = frozenset({"gpu_ecc", "gpu_nvlink", "gpu_lost", "gpu_driver", "host_hardware", "network_fabric"})
 
 
