@@ -86,11 +86,11 @@ class Checkpointer:
     @group.setter
     def group(self, group: Group | None) -> None:
         self._finish_handover()
-        self._attachment.join(group or default_group())
+        session = self._attachment.join(group or default_group())
         world = torch_world()
         self._group, self._world = group, weakref.ref(world) if world else lambda: None
         self._layout = None
-        self._ledger.forgive_interruptions()
+        self._ledger.enter_session(session.name)
         if group:
             self._era = max((*group.generation, 0), self._era or FIRST_ERA)
 
@@ -103,9 +103,9 @@ class Checkpointer:
     ) -> Future[None]:
         """Copy this rank's share of `state` and return. The rest happens in another process.
 
-        The future is done once the checkpoint is committed to storage or, with `durable=False`, once it is
-        in every rank's memory and its partner's. With `overlap`, parameters and optimizer state on a GPU
-        are still being copied on return: call `wait_for_copy` before anything changes them.
+        The future is done once the checkpoint is committed to storage or, with `durable=False`, once it
+        is in every rank's memory and its partner's. With `overlap`, parameters and optimizer state on a
+        GPU are still being copied on return: call `wait_for_copy` before anything changes them.
         """
         session = self._begin()
         save = SaveFuture(
@@ -124,7 +124,7 @@ class Checkpointer:
         return save
 
     def wait_for_copy(self) -> None:
-        """After `save(overlap=True)`: GPU work queued on the current stream from now on waits for the copy."""
+        """After `save(overlap=True)`: later work on the current CUDA stream waits for the copy."""
         if self._device_copy:
             self._device_copy.hold_back_devices()
             self._device_copy = None
@@ -132,10 +132,10 @@ class Checkpointer:
     def restore(
         self, state: MutableMapping[str, Any], before: int | None = None, step: int | None = None
     ) -> int | None:
-        """Load the newest intact checkpoint into `state` and return its step, or None if there is none at all.
+        """Load the newest intact checkpoint into `state` and return its step, or None if there is none.
 
-        `before` considers only earlier steps and `step` only that one. Either raises CheckpointNotFoundError
-        when there are checkpoints but none fits. Saves that follow win over any checkpoint passed over.
+        `before` considers only earlier steps. `step` demands that one, or raises CheckpointNotFoundError.
+        Saves that follow win over any checkpoint that was passed over.
         """
         check_names(state)
         group = self._begin().group
@@ -154,7 +154,7 @@ class Checkpointer:
         return restored.checkpoint.step
 
     def wait(self) -> None:
-        """Wait for the saves in flight. Raises if the last save to storage failed and nobody has been told."""
+        """Wait for the saves in flight. Raises if the last save to storage failed and nobody has asked."""
         self._finish_handover()
         self._ledger.wait_until_idle()
         self._ledger.raise_if_last_was_lost()

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from outlast_checkpoint import errors
+from outlast_checkpoint.catalog import session_of
 from outlast_checkpoint.errors import CheckpointError, SaveInterruptedError
 from outlast_checkpoint.staging import Slot
 
@@ -36,7 +37,7 @@ class Ledger:
         self._in_flight: dict[str, SaveFuture] = {}
         self._order: list[str] = []
         """The snapshots made since the newest complete one, which must not be overwritten."""
-        self._newest = ""
+        self._newest = self._session = ""
         self._failures: list[SaveFuture] = []
         self._last_durable: SaveFuture | None = None
         self._changed = threading.Condition()
@@ -76,17 +77,17 @@ class Ledger:
             self._newest, self._order = snapshot, []
             self._changed.notify_all()
 
-    def forgive_interruptions(self) -> None:
-        """Losing a rank is no reason to give up once the group has been formed anew."""
-        with self._changed:
-            self._failures = [
-                save for save in self._failures if not isinstance(save.error, SaveInterruptedError)
-            ]
+    def enter_session(self, session: str) -> None:
+        self._session = session
+
+    def _counts(self, save: SaveFuture) -> bool:
+        """Having lost a rank is no reason to give up once the group has been formed anew."""
+        return session_of(save.snapshot) == self._session or not isinstance(save.error, SaveInterruptedError)
 
     def raise_if_failing(self, limit: int) -> None:
         with self._changed:
             for durable in (True, False):
-                failures = [save for save in self._failures if save.durable == durable]
+                failures = [save for save in self._failures if save.durable == durable and self._counts(save)]
                 if len(failures) >= limit and (error := failures[-1].error):
                     self._failures = []
                     for save in failures:
@@ -144,7 +145,7 @@ class Ledger:
             if snapshot in self._order:
                 self._newest, self._order = snapshot, self._order[self._order.index(snapshot) + 1 :]
                 self._changed.notify_all()
-        # What an earlier trainer left in the keeper has just been freed, so there is room for the second slot.
+        # What an earlier trainer left in the keeper has just been freed, which makes room for a second slot.
         for slot, other in zip(self.slots, reversed(self.slots), strict=True):
             if slot.snapshot == snapshot and (memory := slot.memory):
                 other.allocate_ahead(memory.size)

@@ -75,9 +75,9 @@ class Reader:
         return blocks
 
     def _run(self, wanted: Mapping[int, Mapping[int, list[Span]]]) -> None:
-        requests = [(rank, run) for rank, blocks in wanted.items() for run in _runs(sorted(blocks))]
+        requests = [(rank, run, blocks) for rank, blocks in wanted.items() for run in _runs(sorted(blocks))]
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            list(pool.map(lambda request: self._request(*request, wanted[request[0]]), requests))
+            list(pool.map(lambda request: self._request(*request), requests))
 
     def _request(self, rank: int, run: range, blocks: Mapping[int, list[Span]]) -> None:
         *nearer, last = self._sources[rank]
@@ -104,9 +104,7 @@ class Reader:
                     if not _read_fully(stream, view):
                         raise CheckpointCorruptError(f"{source.name} is shorter than its {shard.size} bytes")
                     if checksum(view) != shard.checksums[block]:
-                        raise CheckpointCorruptError(
-                            f"{source.name} fails its checksum in bytes {block * size} to {block * size + length}"
-                        )
+                        raise CheckpointCorruptError(f"{source.name} fails its checksum in block {block}")
                     for span in () if direct else spans:
                         ctypes.memmove(span.address, address + span.offset, span.length)
         except FileNotFoundError:

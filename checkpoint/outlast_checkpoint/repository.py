@@ -47,7 +47,7 @@ def _refuse_lookalikes(storage: Storage, names: dict[str, int]) -> None:
         )
     if ".metadata" in names and any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
-            f"{storage.url} holds a torch.distributed.checkpoint. Convert it with `platform checkpoint import`"
+            f"{storage.url} holds a DCP checkpoint. Convert it with `platform checkpoint import`"
         )
 
 

@@ -1,4 +1,4 @@
-"""Choosing a checkpoint that all ranks can load, and loading it. Every rank takes the same path through here."""
+"""Choosing a checkpoint that all ranks can load, and loading it. All ranks take the same path here."""
 
 import logging
 from collections import defaultdict
@@ -114,13 +114,12 @@ class Restore:
                 f"No checkpoint under {self._storage.url} can be read, and the state may now be partly "
                 "overwritten. To start afresh, use another path.\n  " + "\n  ".join(damage)
             )
-        if candidates or step is not None:
-            steps = sorted({candidate.checkpoint.step for candidate in candidates})
-            asked = f"before step {before}" if step is None else f"of step {step}"
-            raise CheckpointNotFoundError(
-                f"{self._storage.url} has no checkpoint {asked}. It has steps {steps}"
-            )
-        return Restored(None, era)
+        steps = sorted({candidate.checkpoint.step for candidate in candidates})
+        if step is not None:
+            raise CheckpointNotFoundError(f"{self._storage.url} has no step {step}. It has steps {steps}")
+        if candidates:
+            logger.warning("%s has nothing before step %s. It has steps %s", self._storage.url, before, steps)
+        return Restored(None, (era[0], era[1], era[2] + bool(candidates)))
 
     def _survey(self) -> tuple[list[Candidate], CheckpointError | None]:
         group = self._group

@@ -50,7 +50,7 @@ class Attachment:
     def token(self) -> str:
         return (self._link and self._link.token) or self._token
 
-    def join(self, group: Group) -> None:
+    def join(self, group: Group) -> Session:
         seed: Any = [self._url, group.generation, group.keepers]
         if group.keepers:
             self._attach(group.keepers[group.rank])
@@ -59,23 +59,27 @@ class Attachment:
         name = checksum(compact_json(seed))[:12] if group.world_size > 1 else secrets.token_hex(6)
         if self.session and self.session.name == name:
             self.session.group = group
-            return
+            return self.session
         nodes = [Address.parse(keeper).node for keeper in group.keepers]
         self.session = Session(group, name, partners(nodes)[group.rank], stamp_now())
         self.notify({"op": "join", "session": name, "next_save": 0})
+        return self.session
 
     def link(self) -> Link:
-        """If the keeper has died, another is started at its address, where the other ranks will look."""
+        """A dead keeper is replaced by whoever started it, at the address where the other ranks will look."""
         assert self._link and self.session, "join comes first"
         if self._link.is_lost:
-            address, token = self._link.address, self.token
-            self._stop_own_keeper()
-            try:
-                self._start_keeper(address.host, address.node, token, port=address.port, name=address.name)
-            except (OSError, ValueError) as error:
-                raise SaveInterruptedError(
-                    f"The keeper is lost, and another would not start: {error}"
-                ) from error
+            address = self._link.address
+            if self.own_keeper:
+                self.own_keeper.close()
+                try:
+                    self._start_keeper(
+                        address.host, address.node, self._token, port=address.port, name=address.name
+                    )
+                except OSError as error:
+                    raise SaveInterruptedError(
+                        f"Could not replace the keeper, which died: {error}"
+                    ) from error
             self._link = Link(address, self._url, self._on_event, self._is_expecting)
             self._link.send({"op": "join", "session": self.session.name, "next_save": self.session.next_save})
         return self._link
@@ -96,7 +100,9 @@ class Attachment:
             self.own_keeper.flush()  # the other ranks' keepers may still be reading the last outcome
         if self._link:
             self._link.close()
-        self._stop_own_keeper()
+        if self.own_keeper:
+            self.own_keeper.close()
+        self._link = self.own_keeper = None
 
     def _discover(self, group: Group) -> tuple[Group, str]:
         offers = group.exchange([this_node(), secrets.token_hex(16), secrets.token_hex(16)])
@@ -107,7 +113,6 @@ class Attachment:
             address = self.own_keeper.address
         else:
             self.close()
-            self._link = None
             address = self._start_keeper(host_for([node for node, _, _ in offers]), this_node(), token)
         self._attach(address)
         return replace(group, keepers=group.exchange(address)), seed
@@ -124,8 +129,3 @@ class Attachment:
         self.own_keeper = Keeper.start(host, node, token, in_thread=is_process_local(self._url), **place)
         self._token = token
         return self.own_keeper.address
-
-    def _stop_own_keeper(self) -> None:
-        if self.own_keeper:
-            self.own_keeper.close()
-        self.own_keeper = None

@@ -132,7 +132,7 @@ class DeviceCopy:
 
 
 def steady_storages(encoder: Encoder) -> set[int]:
-    """Parameters and optimizer state, which only an optimizer step changes. A forward pass changes buffers."""
+    """Parameters and optimizer state, which only an optimizer step changes, unlike buffers."""
     tensors: list[Any] = [parameter for module in encoder.modules for parameter in module.parameters()]
     tensors += [
         value for owner in encoder.optimizers for slots in owner.state.values() for value in slots.values()

@@ -178,12 +178,11 @@ class Save:
 
         head, began = self._part.head, self._request["session_began"]
 
-        def choose_folder(intents: list[dict[str, Any]]) -> str:
+        def name_checkpoint(intents: list[dict[str, Any]]) -> dict[str, Any]:
             self._check_intents(intents)
             if previous:
                 previous.closed.wait()
-            era = head["era"] or latest_era(repository.scan(storage).committed)
-            return Checkpoint.of_head(head, era).folder
+            return {**head, "era": head["era"] or latest_era(repository.scan(storage).committed)}
 
         def commit(_: list[None]) -> None:
             parts = [self._describe(rank) for rank in range(len(self._keepers))]
@@ -195,8 +194,8 @@ class Save:
             except Exception as error:
                 self._tell("warning", f"Old checkpoints were not deleted this time. {error}")
 
-        checkpoint = Checkpoint.parse(self._agree("staged", self._intent, choose_folder))
-        assert checkpoint, "rank 0 names the folder with Checkpoint.folder"
+        named = self._agree("staged", self._intent, name_checkpoint)
+        checkpoint = Checkpoint.of_head(named, named["era"])
         # On a full disk, what a failed save left behind would make every later one fail too.
         self._clean_up = lambda: repository.discard(storage.impatient(), checkpoint, began)
         shard = repository.path_of(storage, checkpoint, shard_name(self._rank))

@@ -121,7 +121,7 @@ class Channel:
             if fd is not None:
                 sent = self._persist(select.POLLOUT, socket.send_fds, self.socket, [opening], [fd])
                 opening = opening[sent:]
-            for rest in map(memoryview, (opening, data)):
+            for rest in (memoryview(opening), memoryview(data)):
                 while rest:
                     rest = rest[self._persist(select.POLLOUT, self.socket.send, rest, socket.MSG_NOSIGNAL) :]
 

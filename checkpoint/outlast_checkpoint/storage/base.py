@@ -135,7 +135,9 @@ class Storage:
             retry=retry_if_exception(lambda error: self._trouble(verb, error) is Trouble.PASSING),
             wait=wait_random_exponential(multiplier=0.05, max=3),
             stop=stop_after_delay(self.retry_for),
-            before_sleep=lambda state: self._before_retry(state.outcome and state.outcome.exception()),
+            before_sleep=lambda state: self._before_retry(
+                state.outcome.exception() if state.outcome else None
+            ),
             reraise=True,
         )
         try:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from outlast_checkpoint.tree.objects import (
     Accessors,
     accessors,
     bytes_of,
+    bytes_of_tensor,
     dtype_name,
     dtype_named,
     identity,
@@ -88,7 +89,7 @@ class Plan:
                 action()
 
     def _decode(self, node: Any, live: Any, path: str) -> Any:
-        tag, body = _split(node)
+        tag, body = split(node)
         if tag == "tensor" and (live is None or isinstance(live, torch.Tensor)):
             return self._tensor(body, live, path)
         if isinstance(live, torch.nn.Module):
@@ -154,7 +155,7 @@ class Plan:
 
     def _optimizer(self, node: Any, optimizer: torch.optim.Optimizer, path: str) -> None:
         parameters = parameters_of(optimizer)
-        tag, body = _split(node)
+        tag, body = split(node)
         if tag == "optimizer":
             if problems := _optimizer_problems(body, optimizer, path):
                 self._problems += problems
@@ -162,10 +163,10 @@ class Plan:
             node = body["state"]
         # A new optimizer has no state to load into. Its parameters say where each tensor belongs.
         template = optimizer.state_dict()
-        fields = _split(node)[1] if _split(node)[0] == "dict" else {}
+        fields = split(node)[1] if split(node)[0] == "dict" else {}
         if "state" in fields and "param_groups" in fields:
             ids = [key for group in fields["param_groups"] for key in group["dict"]["params"]]
-            saved = dict(self._entries(*_split(fields["state"]), path))
+            saved = dict(self._entries(*split(fields["state"]), path))
             template["state"] = {
                 key: self._optimizer_slots(saved[key], parameter, optimizer.state.get(parameter, {}))
                 for key, parameter in zip(ids, parameters, strict=False)
@@ -176,9 +177,9 @@ class Plan:
 
     def _optimizer_slots(self, node: Any, parameter: torch.Tensor, live: Mapping[str, Any]) -> dict[str, Any]:
         slots = dict(live)
-        tag, fields = _split(node)
+        tag, fields = split(node)
         for key, field in fields.items() if tag == "dict" else ():
-            kind, name = _split(field)
+            kind, name = split(field)
             if kind == "tensor" and key not in slots and len(self._specs[name][1]) == parameter.dim() > 0:
                 dtype, shape = self._specs[name]
                 slots[key] = _empty_beside(parameter, shape, dtype_named(dtype))
@@ -192,6 +193,8 @@ class Plan:
     def _mapping(self, tag: str, body: Any, live: Any, path: str) -> Any:
         saved = dict(self._entries(tag, body, path))
         here = {} if live is None else live
+        if tag == "dict" and (numbers := {str(key): key for key in here if type(key) is int}):
+            saved = {numbers.get(key, key): node for key, node in saved.items()}  # DCP makes all keys text
         if self._strict and here.keys() != saved.keys():
             self._compare_keys(saved, here, path)
         values = {key: self._decode(node, here.get(key), f"{path}/{key}") for key, node in saved.items()}
@@ -210,7 +213,7 @@ class Plan:
         # An empty dict asks for whatever was saved. One with tensors stands for a model.
         if self._in_object or any(isinstance(value, torch.Tensor) for value in here.values()):
             for key, node in saved.items():
-                tag, name = _split(node)
+                tag, name = split(node)
                 if key not in here and tag == "tensor":
                     self._problems.append(
                         f"{path}/{key}: {self._saved(name)} in the checkpoint, missing here"
@@ -310,7 +313,7 @@ class Plan:
         return f"{dtype} {list(shape)}"
 
 
-def _split(node: Any) -> tuple[str, Any]:
+def split(node: Any) -> tuple[str, Any]:
     if isinstance(node, dict):
         return next(iter(node.items()))
     return "list" if isinstance(node, list) else "plain", node
@@ -358,7 +361,7 @@ def _loads_in_place(module: torch.nn.Module, template: Mapping[str, Any], value:
     )
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Any) -> TypeGuard[torch.Tensor]:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
@@ -393,8 +396,7 @@ def _empty_beside(parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> t
 
 
 def _check_tie(live: torch.Tensor, twin: torch.Tensor, path: str, other: str) -> None:
-    first, second = (local_part(tensor).reshape(-1).contiguous().view(torch.uint8) for tensor in (live, twin))
-    if not torch.equal(first, second):
+    if not torch.equal(bytes_of_tensor(local_part(live)), bytes_of_tensor(local_part(twin))):
         raise _mismatch([f"{path}: tied to {other} here, but the two differ in the checkpoint"])
 
 

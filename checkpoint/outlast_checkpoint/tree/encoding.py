@@ -130,7 +130,9 @@ class Encoder:
         if value.nbytes <= INLINE_BYTES:
             node["bytes"] = _text(value.tobytes())
         else:
-            node["tensor"] = self._register(bytes_of(np.require(value, requirements="CW")), path)
+            node["tensor"] = self._register(
+                bytes_of(np.require(np.asarray(value), requirements=["C", "W"])), path
+            )
         return {"array" if isinstance(value, np.ndarray) else "scalar": node}
 
 

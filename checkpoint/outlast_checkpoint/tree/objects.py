@@ -68,6 +68,16 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def bytes_of_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.resolve_conj()
+        .resolve_neg()
+        .clone(memory_format=torch.contiguous_format)
+        .view(-1)
+        .view(torch.uint8)
+    )
+
+
 def bytes_of(array: np.ndarray) -> torch.Tensor:
     """A contiguous array's memory as a tensor, whatever its dtype."""
     return torch.from_numpy(array.reshape(-1).view(np.uint8))
