@@ -17,9 +17,9 @@ from outlast.client import Client
 class Cluster:
     """With `nodes=0` nothing is started until a command needs it. `env` reaches every process."""
 
-    def __init__(self, nodes=3, cpus=1, env=None):
+    def __init__(self, nodes=3, cpus=1, env=None, name="home"):
         self.folder = Path(tempfile.mkdtemp(prefix="outlast-test-")).resolve()
-        self.home = self.folder / "home"
+        self.home = self.folder / name
         self.env = os.environ | {"PLATFORM_HOME": str(self.home)} | (env or {})
         self.client = Client(home=self.home)
         try:

@@ -8,7 +8,7 @@ import typer
 from outlast.cli import screens
 from outlast.cli.output import AsJson, print_json, safe, say
 from outlast.client import Client
-from outlast.cluster.home import Home
+from outlast.cluster.home import MOST_CPUS, Home
 
 _MAX_LOCAL_NODES = 64
 
@@ -18,7 +18,9 @@ def up(
         int | None,
         typer.Option(min=1, max=_MAX_LOCAL_NODES, help="Start worker nodes until so many are alive."),
     ] = None,
-    cpus: Annotated[int | None, typer.Option(min=1, max=4096, help="Logical CPUs of each new node.")] = None,
+    cpus: Annotated[
+        int | None, typer.Option(min=1, max=MOST_CPUS, help="Logical CPUs of each new node.")
+    ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run only the controller, on this Ray cluster.")
     ] = None,
@@ -50,10 +52,10 @@ def down(as_json: AsJson = False) -> None:
 
     was_running, cancelled = local.down(_own_home())
     if as_json:
-        print_json({"was_running": was_running, "cancelled": [job.id for job in cancelled]})
+        print_json({"was_running": was_running, "cancelled": cancelled})
         return
     for job in cancelled:
-        say(f"Cancelled {job.id}. To resume it: platform retry {job.id}")
+        say(f"Cancelled {job}. To resume it: platform retry {job}")
     say("The cluster has stopped." if was_running else "No cluster was running.")
 
 

@@ -104,7 +104,8 @@ def ending(job: JobStatus) -> str:
 def _failure(failure: Failure) -> str:
     where = [f"rank {failure.rank}"] * (failure.rank is not None)
     where += [f"node {short(failure.node)}"] if failure.node else []
-    title = f"Failed: {safe(failure.kind)} ({safe(failure.failure_class)}){' on ' * bool(where)}{', '.join(where)}"
+    title = safe(f"Failed: {failure.kind} ({failure.failure_class})")
+    title += f" on {', '.join(where)}" if where else ""
     message, traceback = failure.message.strip(), failure.traceback.rstrip()
     cause = "\n".join(filter(None, [traceback, "" if message in traceback else message]))
     named = {"Not retried": safe(failure.why_not_retried), "What to do": safe(failure.advice)}

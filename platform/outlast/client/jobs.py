@@ -154,7 +154,7 @@ class Job:
                 raise TimeoutError(f"{self.id} is still {update.status.state} after {timeout:g} s.")
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """The final status, whether the job succeeded or not. Raises `TimeoutError` after `timeout` seconds."""
+        """The final status, success or not. Raises `TimeoutError` after `timeout` seconds."""
         for update in self.updates(logs=False, events=False, timeout=timeout):
             status = update.status
         return status

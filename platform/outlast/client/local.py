@@ -14,9 +14,11 @@ from pydantic import TypeAdapter
 from outlast.client.connection import LocalConnection, log_tail
 from outlast.client.errors import ClientError, ClusterUnavailable, Refused
 from outlast.cluster import lifecycle
-from outlast.cluster.home import ClusterPlan, Home
+from outlast.cluster.home import MOST_CPUS, ClusterPlan, Home
 from outlast.controller.messages import ClusterStatus, JobStatus, NodeState, NodeStatus
+from outlast.records import JobState
 
+_MOST_AUTOMATIC_WORKERS = 64
 _START_SECONDS = 180.0
 _CANCEL_SECONDS = 20.0
 _SMALL_JOB_WORKERS = 4
@@ -38,7 +40,7 @@ def up(
     host: str | None = None,
     port: int | None = None,
 ) -> RunningCluster:
-    """Start the cluster unless it runs, start nodes until `nodes` are alive, and wait until all are healthy."""
+    """Start the cluster unless it runs, start nodes until `nodes` are alive, and await their health."""
     if ray and (nodes or cpus):
         raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
     if host and not ray:
@@ -75,14 +77,14 @@ def up(
 
 
 def start_automatic(home: Home) -> ClusterPlan:
-    """Start a cluster unless one runs. It gets a node for jobs that a crash left, and others from `make_room`."""
+    """Start a cluster unless one runs. It has a node only if a crash left jobs; `make_room` adds more."""
     with _locked(home), closing(LocalConnection(home)) as connection:
         if plan := home.running_plan():
             return plan
         if (earlier := home.plan()) and earlier.existing_ray:
             raise ClusterUnavailable(
-                f"The controller has stopped. Start it again with `platform up --ray {earlier.existing_ray}`, "
-                "or forget it with `platform down`."
+                f"The controller has stopped. Restart it with `platform up --ray {earlier.existing_ray}`, "
+                "or end its jobs with `platform down`."
             )
         print(
             "No cluster is running, so a local one is starting. It stops by itself once idle.",
@@ -102,6 +104,13 @@ def make_room(connection: LocalConnection, workers: int, cpus_each: float) -> No
         missing = workers - sum(int(cpus / cpus_each) for cpus in alive)
         return [max(math.ceil(missing * cpus_each), 0 if alive else _cores())] if missing > 0 else []
 
+    running = connection.home.running_plan()
+    too_large = workers > max(_MOST_AUTOMATIC_WORKERS, _cores()) or workers * cpus_each > MOST_CPUS
+    if too_large and (running is None or running.automatic):
+        raise Refused(
+            f"No node here can ever fit {workers} workers with {cpus_each:g} CPUs each: this machine has "
+            f"{_cores()} cores. Ask for less, or point PLATFORM_ADDRESS at a larger cluster."
+        )
     connection.request("GET", "/cluster")
     if (plan := connection.home.running_plan()) and plan.automatic:
         with _locked(connection.home):
@@ -111,7 +120,7 @@ def make_room(connection: LocalConnection, workers: int, cpus_each: float) -> No
 
 def workers_for(fewest: int, most: int, spares: int, cpus_each: float) -> int:
     """How many workers of a job an automatic cluster makes room for."""
-    return max(fewest, min(most, max(_SMALL_JOB_WORKERS, int(_cores() / cpus_each)))) + spares
+    return max(fewest, min(most, max(_SMALL_JOB_WORKERS, int(_cores() / max(1, cpus_each))))) + spares
 
 
 def _cpus_for(job: JobStatus) -> int:
@@ -119,34 +128,49 @@ def _cpus_for(job: JobStatus) -> int:
     return math.ceil(workers * job.cpus_per_worker)
 
 
-def down(home: Home) -> tuple[bool, list[JobStatus]]:
-    """Cancel unfinished jobs and stop the cluster. Returns whether one ran, and the jobs."""
+def down(home: Home) -> tuple[bool, list[str]]:
+    """Cancel unfinished jobs and stop the cluster. Returns whether one ran, and the jobs' ids."""
     if home.plan() is None:
         return False, []
     with _locked(home), closing(LocalConnection(home)) as connection:
         plan, was_running = home.plan(), home.daemon_is_alive()
-        cancelled: list[JobStatus] = []
+        cancelled: list[str] = []
         # A controller that does not answer must not keep the cluster alive.
         with suppress(ClientError, OSError):
             if plan and plan.existing_ray and not was_running:
-                # Jobs and agents on someone else's cluster outlive their controller, and only one can end them.
+                # Jobs and agents on someone else's cluster outlive their controller. A new one ends them.
                 lifecycle.start(home, existing_ray=plan.existing_ray, host=plan.host, port=plan.port)
                 _await_nodes(connection, plan, lambda alive: [])
             if plan and home.daemon_is_alive():
-                cancelled = _jobs(connection.request("POST", "/cluster/close", may_start=False, timeout=10))
+                answer = connection.request("POST", "/cluster/close", may_start=False, timeout=5)
+                cancelled = [job.id for job in _jobs(answer)]
                 deadline = time.monotonic() + _CANCEL_SECONDS
                 while _unfinished(connection) and time.monotonic() < deadline:
                     time.sleep(0.05)
                 if plan.existing_ray:
                     connection.request("DELETE", "/cluster/agents", may_start=False)
         lifecycle.stop(home)
-        return was_running, cancelled
+        return was_running, list(dict.fromkeys([*cancelled, *_cancel_on_record(home)]))
+
+
+def _cancel_on_record(home: Home) -> list[str]:
+    """Jobs that no controller could cancel would otherwise start again with the next cluster."""
+    from outlast.controller.jobs import Jobs
+    from outlast.controller.store import Store, StoreError
+
+    with suppress(StoreError), closing(Store(home.state)) as store:
+        jobs = Jobs(store)
+        unfinished = list(jobs.active.values())
+        for job in unfinished:
+            jobs.end(job, time.time(), JobState.CANCELLED, "Cancelled by `platform down`.")
+        return [job.run.id for job in unfinished]
+    return []
 
 
 def _await_nodes(
     connection: LocalConnection, plan: ClusterPlan, lacking: Callable[[list[int]], list[int]]
 ) -> RunningCluster:
-    """Order the nodes that `lacking` asks for, given the CPUs of those alive, and wait for all to be healthy."""
+    """Order the nodes that `lacking` asks for, given the CPUs of those alive, until all are healthy."""
     home = connection.home
     ordered = set() if plan.nodes else set(lifecycle.add_nodes(home, plan, lacking([])))
     deadline = time.monotonic() + _START_SECONDS

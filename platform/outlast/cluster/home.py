@@ -12,6 +12,8 @@ from pydantic import BaseModel
 HOME_VARIABLE = "PLATFORM_HOME"
 MARK_VARIABLE = "OUTLAST_CLUSTER"
 """Inherited by every process of a cluster, so that they can be found whatever became of their parents."""
+MOST_CPUS = 4096
+"""Logical CPUs of one local node."""
 IDLE_EXIT_CODE = 75
 """How the controller tells the daemon that an automatic cluster is no longer needed."""
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -38,13 +39,16 @@ class _Head(Node):
     def start_api_server(self, **_: Any) -> None:
         pass
 
-    def start_dashboard(self, private: Path) -> None:
+    def start_dashboard(self) -> None:
+        private = Path(self.get_temp_dir_path(), "dashboard")
         # The dashboard asks three clouds' metadata services where it is, unless it finds this file in HOME.
-        private.mkdir()
+        private.mkdir(exist_ok=True)
         (private / "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.update(HOME=str(private), TMPDIR=str(private))
-        del os.environ["SPT_NOENV"]  # Its modules need the room for their titles, and they end with it.
+        os.environ.pop("SPT_NOENV", None)  # Its modules need the room for their titles, and they end with it.
+        self.all_processes.pop("dashboard", None)
         super().start_api_server(include_dashboard=True, raise_on_failure=True)
+        self._ray_params.update(dashboard_port=int(self.webui_url.rpartition(":")[2]))
 
 
 def start_head(temp_dir: Path, announce: Callable[[str], None]) -> Node:
@@ -62,7 +66,7 @@ def start_head(temp_dir: Path, announce: Callable[[str], None]) -> Node:
     # Unless it passes for one of `ray.init`, a cluster with usage statistics off still reports that they are.
     head = _Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
     announce(head.gcs_address)
-    head.start_dashboard(temp_dir / "dashboard")
+    head.start_dashboard()
     return head
 
 
@@ -101,13 +105,10 @@ def keep(start: Callable[[], Node], daemon: int, temp_dir: Path) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         processes.signal_on_death_of(daemon, signal.SIGTERM)
         node = start()
-        vital = {
-            started.process.pid
-            for kind in ("raylet", "gcs_server")
-            for started in node.all_processes.get(kind, [])
-        }
-        while os.wait()[0] not in vital:
-            pass
+        while (ended := _kind_of(node, os.wait()[0])) not in ("raylet", "gcs_server"):
+            if ended == "dashboard" and isinstance(node, _Head):
+                time.sleep(1)  # So that one which cannot run does not take a whole core.
+                node.start_dashboard()
     except Exception:
         traceback.print_exc()
     finally:
@@ -116,3 +117,7 @@ def keep(start: Callable[[], Node], daemon: int, temp_dir: Path) -> NoReturn:
         if os.getppid() != daemon:
             shutil.rmtree(temp_dir, ignore_errors=True)
         os._exit(0)
+
+
+def _kind_of(node: Node, pid: int) -> str | None:
+    return next((kind for kind, started in node.all_processes.items() if started[0].process.pid == pid), None)

@@ -3,18 +3,21 @@
 Every handler is a coroutine, so that none runs beside another or beside the loop.
 """
 
+import asyncio
 import hashlib
+import os
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from math import isfinite
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
 from fastapi import Path as PathParameter
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
-from pydantic import ValidationError
+from pydantic import ValidationError, field_validator
 
 from outlast.contract import Assignment, Directive, Report
 from outlast.controller import earlier_runs
@@ -117,6 +120,8 @@ async def put_code(
             async for chunk in request.stream():
                 hashed.update(chunk)
                 file.write(chunk)
+            file.flush()
+            await asyncio.to_thread(os.fsync, file)
         if hashed.hexdigest() != digest:
             raise Refused("The archive does not match its SHA-256.")
         draft.replace(store.code_file(digest))
@@ -251,8 +256,22 @@ async def code(core: Core, job: str, epoch: int) -> FileResponse:
     return FileResponse(core.jobs.store.code_file(found.run.code), media_type="application/zip")
 
 
+class _Report(Report):
+    @field_validator("progress", mode="before")
+    @classmethod
+    def _drop_metrics_that_are_not_numbers(cls, progress: Any) -> Any:
+        """JSON has no NaN, so a diverging run's metrics arrive as null. Its report must still count."""
+        if isinstance(progress, dict) and isinstance(metrics := progress.get("metrics"), dict):
+            progress["metrics"] = {
+                name: value
+                for name, value in metrics.items()
+                if isinstance(value, int | float) and isfinite(value)
+            }
+        return progress
+
+
 @internal.post("/report")
-async def report(core: Core, job: str, epoch: int, report: Report) -> Directive:
+async def report(core: Core, job: str, epoch: int, report: _Report) -> Directive:
     found = core.jobs.find(job)
     changed = core.jobs.report(found, epoch, report, time.time())
     core.silence.pop(job, None)

@@ -21,7 +21,10 @@ class Controller:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.token = home.token()
-        self.jobs = Jobs(Store(home.state), self._announce)
+        plan = home.plan()
+        self.jobs = Jobs(
+            Store(home.state), plan.mark if plan and not plan.existing_ray else "", self._announce
+        )
         self.nodes: dict[str, fleet.Node] = {}
         self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
         self.launch: Callable[[Job], None] | None = None
@@ -32,6 +35,7 @@ class Controller:
         """Seconds that the loop has waited for each job's supervisor."""
         self.last_used = time.monotonic()
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self.jobs.lose_earlier_cluster(time.time())
 
     def supervisor_secret(self, job: str, epoch: int) -> str:
         """Good for one supervisor's own routes and nothing else."""

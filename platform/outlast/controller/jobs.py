@@ -25,8 +25,10 @@ class Superseded(Exception):
 
 
 class Jobs:
-    def __init__(self, store: Store, on_change: Callable[[str], None] = lambda job: None) -> None:
-        self.store = store
+    def __init__(
+        self, store: Store, cluster: str = "", on_change: Callable[[str], None] = lambda job: None
+    ) -> None:
+        self.store, self._cluster = store, cluster
         self.active = {job.run.id: job for job in store.unfinished()}
         self._on_change = on_change
 
@@ -173,7 +175,7 @@ class Jobs:
     # What the loop does
 
     def schedule(self, nodes: Mapping[str, Capacity], present: set[str], now: float) -> list[Job]:
-        """Share out `nodes`; `present` also has those being drained. Returns the jobs that need a supervisor."""
+        """Share out `nodes`, and return the jobs to launch. `present` includes nodes being drained."""
         queue = sorted(self.active.values(), key=lambda job: (-job.spec.priority, job.run.queued_at))
         has_gpus = any(node.total.gpu for node in nodes.values())
         for job in queue:
@@ -187,9 +189,18 @@ class Jobs:
             self._begin_epoch(job, now)
         return admitted
 
+    def lose_earlier_cluster(self, now: float) -> None:
+        """A local cluster takes its supervisors with it, so there is no need to ask Ray about them."""
+        for job in list(self.active.values()):
+            if job.run.supervised and job.run.cluster not in ("", self._cluster):
+                self.lose_supervisor(job, now, "It ended with the cluster.")
+
     def lose_supervisor(self, job: Job, now: float, how: str) -> None:
         """Its workers end with it. The job keeps its slots for the next one."""
         run = job.run
+        if run.cancelled_at is not None:
+            self.end(job, now, JobState.CANCELLED, "Cancelled.")
+            return
         if (
             run.attached
             and run.progress.step is None
@@ -203,7 +214,7 @@ class Jobs:
                 kind="supervisor_lost",
                 message=f"The job's supervisor was lost. {how}",
                 why_not_retried=f"That is {run.deaths_in_a_row} in a row with no progress in between.",
-                advice=f"Its log is on the Jobs page of Ray's dashboard. To go on: `platform retry {run.id}`.",
+                advice=f"Its log is on Ray's dashboard, under Jobs. To go on: `platform retry {run.id}`.",
             )
             self.end(job, now, JobState.FAILED, run.progress.failure.message)
             return
@@ -234,7 +245,7 @@ class Jobs:
         run = job.run
         _settle_time(run, now)
         run.epoch, run.sequence, run.supervised, run.admitted = run.epoch + 1, 0, True, True
-        run.started_at = run.started_at or now
+        run.cluster, run.started_at = self._cluster, run.started_at or now
         run.progress.reason = ""
         if run.progress.state is JobState.QUEUED:
             run.progress.state = JobState.STARTING

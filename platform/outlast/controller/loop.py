@@ -129,7 +129,7 @@ class Loop:
                 why = "Cancelled." if run.cancelled_at else "Cancelled: it was stopped from Ray's dashboard."
                 jobs.end(job, time.time(), JobState.CANCELLED, why)
                 self._controller.schedule()
-            case Action.REPLACE if run.cancelled_at is None:
+            case Action.REPLACE:
                 # Recorded first: were the controller to die after the stop, it would take that for a cancel.
                 jobs.lose_supervisor(job, time.time(), how)
                 self._controller.schedule()

@@ -82,6 +82,8 @@ class Run(BaseModel):
     epoch: int = 0
     supervised: bool = False
     """The supervisor of `epoch` has been ordered, and has not ended."""
+    cluster: str = ""
+    """The mark of the local cluster in which it runs."""
     attached: bool = False
     """It has fetched its assignment, and keeps the time from then on."""
     attached_at: float = 0.0
