@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import TracebackType
 from typing import NoReturn
 
 from outlast.failures import capture
@@ -23,7 +22,7 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 
 
 class Link:
-    def __init__(self, path: str) -> None:
+    def __init__(self, name: str) -> None:
         self.vitals = Vitals()
         self.membership: Membership | None = None
         """The newest one ordered."""
@@ -33,7 +32,7 @@ class Link:
         self._deferred: Message | None = None
         self._sending = threading.RLock()
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(path)
+        self._socket.connect(f"\0{name}")
         # The interpreter writes each signal that the script handles here, whoever installed the handler.
         self._signals, self._signal_writer = socket.socketpair()
         self._signal_writer.setblocking(False)
@@ -54,15 +53,16 @@ class Link:
             self._deferred = message
 
     def await_membership(self, after: int) -> Membership:
-        while self.membership is None or self.membership.generation <= after:
-            self.bell.get()
+        with self.vitals.excused():
+            while self.membership is None or self.membership.generation <= after:
+                self.bell.get()
         return self.membership
 
     def await_end(self) -> NoReturn:
         """Nothing is left to do but to be stopped by the worker."""
-        self.vitals.excuses += 1
-        while True:
-            self.bell.get()
+        with self.vitals.excused():
+            while True:
+                self.bell.get()
 
     def _serve(self) -> None:
         unread = b""
@@ -108,8 +108,8 @@ def connect() -> Link | None:
     """This process's link, or None when it does not run on the platform."""
     global _link
     # Taken out of the environment, so that a script which the trainer starts does not pose as it.
-    if _link is None and (path := os.environ.pop(CONTROL_VARIABLE, None)):
-        _link = Link(path)
+    if _link is None and (name := os.environ.pop(CONTROL_VARIABLE, None)):
+        _link = Link(name)
     return _link
 
 
@@ -133,14 +133,6 @@ def attended() -> Iterator[None]:
         raise
     except BaseException as exception:
         if _link:
-            exception.__traceback__ = _from_the_script(exception)
             _link.send(Raised(capture(exception)))
             exception.outlast_reported = True  # type: ignore[attr-defined]
         raise
-
-
-def _from_the_script(exception: BaseException) -> TracebackType | None:
-    entry = exception.__traceback__
-    while entry and entry.tb_frame.f_code.co_name != "<module>":
-        entry = entry.tb_next
-    return entry

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 CONTROL_VARIABLE = "OUTLAST_CONTROL"
-"""The worker's socket."""
+"""The name of the worker's abstract socket."""
 SETTINGS_VARIABLE = "OUTLAST_LOOP"
 """A `LoopSettings`, encoded."""
 MEMBERSHIP_VARIABLE = "OUTLAST_MEMBERSHIP"
 """The `Membership` that a trainer was started into. A newcomer has none."""
 CHECKPOINT_VARIABLE = "OUTLAST_CHECKPOINT_PATH"
+
+LOOP_GROUPS = ("step", "evaluation", "exit")
+"""The names under which the loop's own collectives appear in a pulse."""
 
 Purpose = Literal["train", "pause", "hand_over"]
 
@@ -105,6 +108,8 @@ class Pulse(Message):
     """Compiling, or inside `run.busy()`."""
     warmed_up: bool = False
     stack: str = ""
+    working: bool = True
+    """Whether it uses the processor or the disk. The worker fills this in."""
 
 
 # Reports, from the loop.
@@ -149,6 +154,7 @@ class Broken(Message):
 
     generation: int
     error: str
+    recoverable: bool = True
 
 
 @dataclass
@@ -166,7 +172,7 @@ class Finding(Message):
     """Something the ranks have learned about one another."""
 
     generation: int
-    kind: Literal["corrupt", "diverged", "slow", "too_slow", "not_slow"]
+    kind: Literal["corrupt", "diverged", "slow", "too_slow", "a_drag", "not_slow"]
     ranks: list[int]
     evidence: str
 

@@ -5,6 +5,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -23,12 +25,21 @@ class Vitals:
         self.entered: dict[str, int] = {}
         self.waiting: tuple[str, str, float] | None = None
         """The loop's group and operation, and since when."""
-        self.excuses = 0
+        self._excuses = 0
         self.steps_done: int | None = None
         self._own_entered: dict[str, int] = {}
 
     def advance(self) -> None:
         self.advanced_at = time.monotonic()
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        self._excuses += 1
+        try:
+            yield
+        finally:
+            self.advance()
+            self._excuses -= 1
 
     def read(self) -> Pulse:
         own_entered = own_collectives_entered()
@@ -40,7 +51,7 @@ class Vitals:
         else:
             warmed_up = self.steps_done >= 2
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        excused = self.excuses > 0 or _is_compiling(frame)
+        excused = self._excuses > 0 or _is_compiling(frame)
         if excused:
             self.advance()
         now = time.monotonic()
@@ -102,7 +113,6 @@ def _is_compiling(frame: FrameType | None) -> bool:
 def _format_stack(frame: FrameType | None) -> str:
     """The script's own frames and what they called, without the platform's above and below."""
     frames = list(traceback.extract_stack(frame)) if frame else []
-    start = next((index for index, entry in enumerate(frames) if entry.name == "<module>"), 0)
     ours = __file__.removesuffix("trainer/vitals.py")
-    shown = [entry for entry in frames[start:] if not entry.filename.startswith((ours, "<frozen"))]
+    shown = [entry for entry in frames if not entry.filename.startswith((ours, "<"))]
     return "".join(traceback.format_list(shown[-20:]))

@@ -1,0 +1,18 @@
+"""`python -m outlast.supervisor JOB EPOCH`, the entry point of a job's Ray job."""
+
+import asyncio
+import os
+import sys
+
+# Ray would hold back a broken connection to a worker for a second, hoping to learn why it broke.
+os.environ.setdefault("RAY_timeout_ms_task_wait_for_death_info", "0")  # noqa: SIM112
+
+from outlast.records import JobState
+from outlast.supervisor.service import supervise
+from outlast.supervisor.uplink import Superseded
+
+try:
+    outcome = asyncio.run(supervise(sys.argv[1], int(sys.argv[2])))
+except Superseded:
+    sys.exit("The controller has ended this supervisor's epoch.")
+sys.exit(outcome is JobState.FAILED)

@@ -1,0 +1,59 @@
+"""The variables that a trainer starts with: torchrun's, and the platform's own."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from outlast.contract import Assignment
+from outlast.supervisor.roster import Slot
+from outlast.trainer.messages import CHECKPOINT_VARIABLE
+
+
+def of_job(assignment: Assignment) -> dict[str, str]:
+    spec = assignment.spec
+    return {
+        "OMP_NUM_THREADS": str(max(1, int(spec.resources.cpu))),
+        # Ray shows every GPU to an actor that holds none.
+        **({} if assignment.gpus_per_worker else {"CUDA_VISIBLE_DEVICES": ""}),
+        **spec.env,
+        "OUTLAST_JOB_ID": assignment.job_id,
+        CHECKPOINT_VARIABLE: assignment.checkpoint_path,
+        **({"OUTLAST_RESUME_FROM": assignment.resume_from} if assignment.resume_from else {}),
+    }
+
+
+def of_ranks(slots: Sequence[Slot], assignment: Assignment, store: tuple[str, int], restarts: int) -> list[dict[str, str]]:
+    """For each of `slots`, which are in the order of their ranks."""
+    by_node: dict[str, list[Slot]] = {}
+    for slot in slots:
+        by_node.setdefault(slot.node, []).append(slot)
+    node_ranks = {node: rank for rank, node in enumerate(by_node)}
+    environments = []
+    for rank, slot in enumerate(slots):
+        neighbours = by_node[slot.node]
+        values = {
+            "RANK": rank,
+            "WORLD_SIZE": len(slots),
+            "LOCAL_RANK": neighbours.index(slot),
+            "LOCAL_WORLD_SIZE": len(neighbours),
+            "GROUP_RANK": node_ranks[slot.node],
+            "GROUP_WORLD_SIZE": len(by_node),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": len(slots),
+            "MASTER_ADDR": store[0],
+            "MASTER_PORT": store[1],
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RUN_ID": assignment.job_id,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+            "TORCHELASTIC_MAX_RESTARTS": assignment.spec.retry.max,
+        }
+        if assignment.gpus_per_worker:
+            values["CUDA_VISIBLE_DEVICES"] = _visible_gpus(neighbours)
+        environments.append({name: str(value) for name, value in values.items()})
+    return environments
+
+
+def _visible_gpus(neighbours: Sequence[Slot]) -> str:
+    """All of the job's GPUs on the node, so that NCCL can go direct, with each worker's first at its LOCAL_RANK."""
+    rounds = zip_longest(*(slot.facts.gpus for slot in neighbours if slot.facts))
+    return ",".join(gpu for gpus in rounds for gpu in gpus if gpu is not None)

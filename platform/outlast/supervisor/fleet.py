@@ -1,0 +1,231 @@
+"""The job's Ray actors: carrying out the coordinator's actions, and bringing back what the workers say."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from outlast.contract import Assignment, LogLines
+from outlast.failures import explain
+from outlast.supervisor import environment
+from outlast.supervisor.coordinator import Coordinator
+from outlast.supervisor.incidents import SILENCE_S
+from outlast.supervisor.roster import Action, Close, Form, Kill, Open, Order, Slot, Trainer, WarmUp
+from outlast.supervisor.shared_path import SharedPath
+from outlast.trainer.messages import MEMBERSHIP_VARIABLE, SETTINGS_VARIABLE, LoopSettings, Membership
+from outlast.worker.actor import Worker
+from outlast.worker.news import Exited, Item, KeeperNews, Output, Setup, Trouble
+
+
+class Fleet:
+    def __init__(
+        self,
+        assignment: Assignment,
+        epoch: int,
+        code: bytes,
+        coordinator: Coordinator,
+        *,
+        on_news: Callable[[], None],
+        on_output: Callable[[LogLines], Coroutine[Any, Any, None]],
+    ) -> None:
+        self._assignment, self._coordinator = assignment, coordinator
+        self._on_news, self._on_output = on_news, on_output
+        self._code = code
+        self._worker_class = ray.remote(Worker)
+        spec = assignment.spec
+        self._setup = Setup(assignment.job_id, spec.argv, environment.of_job(assignment), secrets.token_hex(16))
+        self._settings = LoopSettings(
+            epoch=epoch,
+            keep=spec.checkpoint.keep,
+            every_seconds=spec.checkpoint.every_seconds,
+            every_steps=spec.checkpoint.every_steps,
+            resume_from=assignment.resume_from,
+            uses_gpu=assignment.gpus_per_worker > 0,
+        )
+        self._shared_path = SharedPath(assignment.checkpoint_path)
+        self._workers: dict[Slot, Any] = {}
+        self._heard_at: dict[Slot, float] = {}
+        self._store: tuple[Slot, int] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._crash: BaseException | None = None
+        self.silent_nodes: set[str] = set()
+
+    @property
+    def held(self) -> dict[str, int]:
+        return Counter(slot.node for slot in self._workers)
+
+    def carry_out(self, action: Action) -> None:
+        match action:
+            case Open(slot):
+                self._workers[slot] = self._create_worker(slot)
+                self._keep(self._serve(slot, self._workers[slot]))
+            case Close(slot, flush_s):
+                self._keep(self._close(slot, flush_s))
+            case Form():
+                self._keep(self._form(action))
+            case WarmUp(trainer):
+                self._warm_up(trainer)
+            case Order(trainer, order):
+                self._workers[trainer.slot].order.remote(trainer.id, order)
+            case Kill(trainer, notice, after_s):
+                self._workers[trainer.slot].kill.remote(trainer.id, notice, after_s)
+
+    def check_heartbeats(self, now: float, own_delay_s: float) -> None:
+        """`own_delay_s` is how long this process was not running, and so could not have heard anything."""
+        if self._crash:
+            raise self._crash
+        for slot in list(self._heard_at):
+            self._heard_at[slot] += own_delay_s
+            if (silent_s := now - self._heard_at[slot]) > SILENCE_S:
+                self._lose(slot, Trouble("node_lost", f"its worker has not answered for {silent_s:.0f} s", silent_s))
+
+    def _create_worker(self, slot: Slot) -> Any:
+        spec = self._assignment.spec
+        options: dict[str, Any] = {"runtime_env": {"pip": spec.pip}} if spec.pip else {}
+        return self._worker_class.options(
+            num_cpus=spec.resources.cpu,
+            num_gpus=self._assignment.gpus_per_worker,
+            memory=spec.resources.memory,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node, soft=False),
+            enable_task_events=False,
+            **options,
+        ).remote(f"{self._assignment.job_id} slot {slot.id}")
+
+    async def _serve(self, slot: Slot, worker: Any) -> None:
+        try:
+            facts = await worker.prepare.remote(self._setup, self._code)
+            if complaint := await self._shared_path.check(worker, slot.node):
+                self._lose(slot, Trouble("checkpoint_path_not_shared", complaint))
+                return
+            self._coordinator.slot_ready(slot, facts, time.monotonic())
+            self._on_news()
+            while slot.id in self._coordinator.roster.slots:
+                self._heard_at[slot] = time.monotonic()
+                items = await worker.poll.remote()
+                self._heard_at.pop(slot, None)
+                await self._deliver(slot, items)
+        except RayError as error:
+            self._lose(slot, _trouble(error))
+        finally:
+            self._heard_at.pop(slot, None)
+
+    async def _deliver(self, slot: Slot, items: list[Item]) -> None:
+        now, output = time.monotonic(), []
+        for age_s, trainer_id, news in items:
+            trainer = slot.trainer if slot.trainer and slot.trainer.id == trainer_id else None
+            if isinstance(news, Output):
+                output.append(LogLines(rank=trainer.rank if trainer else None, lines=news.lines))
+            elif isinstance(news, KeeperNews):
+                self._coordinator.hear_keeper(news, now)
+            elif isinstance(news, Trouble):
+                self._lose(slot, news)
+            elif trainer and slot.id in self._coordinator.roster.slots:
+                if isinstance(news, Exited) and news.exception and news.exit_code is None:
+                    lines = news.exception["traceback"].splitlines()
+                    output.append(LogLines(rank=trainer.rank, lines=lines, traceback=True))
+                self._coordinator.hear(trainer, news, now - age_s)
+        self._on_news()
+        for lines in output:
+            await self._on_output(lines)
+
+    def _lose(self, slot: Slot, trouble: Trouble) -> None:
+        self._heard_at.pop(slot, None)
+        if trouble.kind == "node_lost" and slot.id in self._coordinator.roster.slots:
+            self.silent_nodes.add(slot.node)
+        self._coordinator.lose_slot(slot, trouble, time.monotonic())
+        self._on_news()
+
+    async def _close(self, slot: Slot, flush_s: float | None) -> None:
+        worker = self._workers[slot]
+        self._heard_at.pop(slot, None)
+        if flush_s is not None:
+            with suppress(RayError, TimeoutError):
+                mark = self._shared_path.mark if self._coordinator.outcome else None
+                await self._deliver(slot, await asyncio.wait_for(worker.close.remote(flush_s, mark), flush_s + SILENCE_S))
+        ray.kill(worker)
+        del self._workers[slot]
+        self._on_news()
+
+    async def _form(self, form: Form) -> None:
+        def is_current() -> bool:
+            return form.generation == self._coordinator.group.generation
+
+        host = form.members[0].slot
+        try:
+            port = await self._workers[host].open_store.remote()
+        except RayError as error:
+            self._lose(host, _trouble(error))
+            return
+        if not is_current():
+            return
+        if self._store and self._store[0] is not host and (former := self._workers.get(self._store[0])):
+            former.close_store.remote()
+        self._store = (host, port)
+        slots = [member.slot for member in form.members]
+        others = [slot for slot in self._coordinator.roster.slots.values() if slot.facts and slot not in slots]
+        membership = Membership(
+            form.generation, 0, len(slots), *self._store_address(), form.purpose, _keepers(slots), _keepers(others)
+        )
+        environments = self._environments(slots, form.restore_before) if form.founding else []
+        for rank, member in enumerate(form.members):
+            if member not in self._coordinator.roster.members:
+                continue
+            mine, worker = replace(membership, rank=rank), self._workers[member.slot]
+            if form.founding:
+                worker.spawn.remote(member.id, {**environments[rank], MEMBERSHIP_VARIABLE: mine.encode()})
+            else:
+                worker.order.remote(member.id, mine)
+
+    def _warm_up(self, trainer: Trainer) -> None:
+        slots = [member.slot for member in self._coordinator.roster.members] + [trainer.slot]
+        self._workers[trainer.slot].spawn.remote(trainer.id, self._environments(slots, None)[-1])
+
+    def _store_address(self) -> tuple[str, int]:
+        assert self._store and self._store[0].facts
+        return self._store[0].facts.host, self._store[1]
+
+    def _environments(self, slots: list[Slot], restore_before: int | None) -> list[dict[str, str]]:
+        restarts = self._coordinator.journal.progress.restarts
+        environments = environment.of_ranks(slots, self._assignment, self._store_address(), restarts)
+        for variables, keeper in zip(environments, _keepers(slots), strict=True):
+            variables[SETTINGS_VARIABLE] = replace(self._settings, keeper=keeper, restore_before=restore_before).encode()
+        return environments
+
+    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled():
+                self._crash = self._crash or task.exception()
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+
+
+def _keepers(slots: list[Slot]) -> list[str]:
+    return [slot.facts.keeper for slot in slots if slot.facts]
+
+
+def _trouble(error: RayError) -> Trouble:
+    text = str(error).strip()
+    if isinstance(error, RuntimeEnvSetupError):
+        complaints = [line.strip() for line in text.splitlines() if line.strip().startswith("ERROR:")]
+        return Trouble("environment_setup", " ".join(complaints) or text[-2000:])
+    if isinstance(error, OutOfMemoryError):
+        return Trouble("host_oom", "Ray killed its worker because the node ran out of memory")
+    if isinstance(error, RayTaskError):
+        verdict = explain(text, 1)
+        return Trouble(verdict.kind, verdict.evidence)
+    if isinstance(error, ActorDiedError) and error.preempted:
+        return Trouble("preempted", "the node was taken back")
+    if isinstance(error, ActorDiedError) and "node" not in text.rpartition("The actor is dead because")[2].lower():
+        return Trouble("worker_lost", "its worker process has died")
+    return Trouble("node_lost", "the connection to its worker is gone")

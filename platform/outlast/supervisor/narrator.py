@@ -1,0 +1,127 @@
+"""The job's state and events, in the words that its owner reads."""
+
+from outlast.records import JobState, WorkerInfo
+from outlast.supervisor.group import Group, Phase
+from outlast.supervisor.incidents import Incident
+from outlast.supervisor.journal import Journal
+from outlast.supervisor.roster import Roster, Trainer
+from outlast.trainer.messages import Finding, Ready
+from outlast.worker.news import KeeperNews
+
+
+class Narrator:
+    def __init__(self, roster: Roster, group: Group, journal: Journal) -> None:
+        self._roster, self._group, self._journal = roster, group, journal
+        self._failed_at: float | None = None
+        self._announced_generation = 0
+        self._size = 0
+        self._said: set[tuple[str, object]] = set()
+
+    @property
+    def is_training(self) -> bool:
+        group, members = self._group, self._roster.members
+        if group.damaged or group.phase not in (Phase.RUNNING, Phase.PAUSING):
+            return False
+        if self._journal.reports_steps:
+            return all(member.settled for member in members)
+        return all(member.pid for member in members)
+
+    def failure(self, incident: Incident, now: float, is_restart: bool) -> None:
+        message = incident.describe()
+        if incident.verdict.kind == "hang" and incident.traceback:
+            message += f"\n{incident.traceback.rstrip()}"
+        self._journal.note(now, "failure", message)
+        if is_restart:
+            self._journal.progress.restarts += 1
+            self._failed_at = self._failed_at or now - incident.undetected_s
+
+    def ready(self, trainer: Trainer, ready: Ready, now: float) -> None:
+        journal, group = self._journal, self._group
+        if group.loop is None and trainer.rank is not None:
+            if not journal.reports_steps:
+                # Until now it looked like any script, which is taken to be working from its start.
+                journal.reports_steps, journal.has_run, journal.column = True, False, "starting"
+            journal.progress.step, journal.progress.total_steps = ready.step, ready.total_steps
+            if ready.step:
+                journal.storage_worked = True
+                self._once(now, "restored", f"Restored the state after step {ready.step}.", group.generation)
+        if ready.micro_batches < group.max_workers:
+            message = (
+                f"A step has {_count(ready.micro_batches, 'micro-batch', 'es')}, so the job uses no more workers "
+                "than that. A smaller micro_batch_size makes room for more."
+            )
+            self._once(now, "notice", message)
+        if ready.obstacle:
+            self._once(now, "notice", f"This script recovers and resizes by restarting, because {ready.obstacle}.")
+
+    def straggler(self, trainer: Trainer, finding: Finding, is_replaced: bool, now: float) -> None:
+        if finding.kind == "not_slow":
+            self._journal.note(now, "straggler_recovered", f"{trainer} keeps up again, and has its full share back.")
+        elif finding.kind == "slow":
+            self._journal.note(now, "straggler", f"{trainer} is slow, and gets fewer micro-batches: {finding.evidence}.")
+        elif is_replaced:
+            self._journal.note(now, "straggler_replaced", f"{trainer} stays slow, and is replaced: {finding.evidence}.")
+
+    def checkpoint(self, news: KeeperNews, now: float) -> None:
+        if news.type == "committed":
+            self._journal.progress.checkpoint_step, self._journal.storage_worked = news.step, True
+        elif news.type == "failed":
+            self._once(now, "checkpoint_failed", f"The checkpoint of step {news.step} failed: {news.message}", news.step)
+        else:
+            self._journal.note(now, "checkpoint_warning", news.message)
+
+    def update(self, shortfall: str, now: float) -> None:
+        journal, group, members = self._journal, self._group, self._roster.members
+        progress = journal.progress
+        progress.reason = ""
+        if self.is_training:
+            progress.state = JobState.RUNNING
+            journal.switch("productive", now)
+            self._announce(now)
+            journal.has_run |= not journal.reports_steps
+        elif group.phase is Phase.DOWN and len(self._roster.staying) < group.fewest and shortfall:
+            progress.state = JobState.WAITING_TO_RETRY if journal.has_run else JobState.QUEUED
+            progress.reason = shortfall
+            journal.switch("queued", now)
+            self._once(now, "waiting", shortfall, group.generation)
+        else:
+            journal.switch(journal.setting_up, now)
+            if group.phase is Phase.DOWN and now < group.not_before:
+                progress.state = JobState.WAITING_TO_RETRY
+                progress.reason = f"Backing off after {journal.history.in_a_row} failures in a row."
+            elif self._failed_at is not None:
+                progress.state = JobState.RECOVERING
+            elif progress.state is not JobState.RUNNING or group.phase is Phase.DOWN:
+                progress.state = JobState.STARTING
+        started = [member for member in members if member.pid and member.rank is not None]
+        progress.workers = [WorkerInfo(rank=each.rank or 0, node=each.slot.node, pid=each.pid or 0) for each in started]
+        progress.world_size = len(started)
+
+    def _announce(self, now: float) -> None:
+        group, size = self._group, len(self._roster.members)
+        if group.generation == self._announced_generation:
+            return
+        workers = _count(size, "worker")
+        if self._failed_at is not None:
+            how = "in place" if group.in_place else "by a warm restart"
+            message = f"Recovered {how} in {now - self._failed_at:.2f} s, with {workers}."
+            if again := self._journal.furthest_step - (self._journal.progress.step or 0):
+                message += f" {_count(again, 'step')} to run again." * (not group.in_place)
+            self._journal.note(now, "recovered", message)
+        elif not self._announced_generation:
+            self._journal.note(now, "started", f"Started with {workers}.")
+        elif size != self._size:
+            self._journal.note(now, "resized", f"{'Grew' if size > self._size else 'Shrank'} from {self._size} to {workers}.")
+        else:
+            self._journal.note(now, "resized", f"Going on with {workers}, after a change of members.")
+        self._announced_generation, self._size, self._failed_at = group.generation, size, None
+
+    def _once(self, now: float, type: str, message: str, occasion: object = None) -> None:
+        key = (type, message if occasion is None else occasion)
+        if key not in self._said:
+            self._said.add(key)
+            self._journal.note(now, type, message)
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{plural * (number != 1)}"

@@ -1,0 +1,147 @@
+"""Summing gradients over all micro-batches of all ranks, while the last backward pass is still running."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from outlast.training.buckets import Bucket, ExactBucket, Shares
+from outlast.training.channel import Channel, Pending
+from outlast.training.errors import Interrupted
+from outlast_checkpoint.tree.objects import is_dtensor, local_part
+
+BUCKET_BYTES = 25 << 20
+
+
+class Reducer:
+    """For one group and one set of trainable parameters."""
+
+    def __init__(self, trainable: Sequence[torch.Tensor], channel: Channel, *, exact: bool, overlap: bool) -> None:
+        self.trainable, self.channel, self.overlap = trainable, channel, overlap
+        # FSDP reduces its own.
+        self._sharded = [parameter for parameter in trainable if is_dtensor(parameter)]
+        replicated = [parameter for parameter in reversed(trainable) if not is_dtensor(parameter)]
+        self._buckets = [(ExactBucket if exact else Bucket)(group, channel) for group in _divide(replicated)]
+        self.used = [False] * len(replicated)
+        self.missed_gradient = False
+        """A gradient came after its bucket had been sent, as with re-entrant activation checkpointing."""
+        self._collecting = False
+        # Autograd has a thread for each device.
+        self._lock = threading.Lock()
+        places = [(number, index) for number, each in enumerate(self._buckets) for index in range(len(each.views))]
+        self._hooks = [
+            self._buckets[number].parameters[index].register_post_accumulate_grad_hook(
+                partial(self._take, position, number, index)
+            )
+            for position, (number, index) in enumerate(places)
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def begin(self, shares: Shares) -> None:
+        for parameter in self.trainable:
+            parameter.grad = None
+        for bucket in self._buckets:
+            bucket.begin(shares)
+        self.used = [False] * len(self.used)
+        self.missed_gradient = False
+        self._sent = 0
+        self._pending: list[Pending] = []
+        self._checksums: list[torch.Tensor] = []
+        self._interruption: Interrupted | None = None
+
+    def backward(self, loss: torch.Tensor | None, micro_index: int, last: bool) -> None:
+        """`loss` is None for a micro-batch that counts for nothing."""
+        self._micro_index = micro_index
+        sends_early = last and self.overlap
+        self._awaited = [set(range(len(bucket.views))) for bucket in self._buckets] if sends_early else None
+        if loss is not None:
+            self._collecting = True
+            try:
+                loss.backward()
+            finally:
+                self._collecting = False
+        for bucket in self._buckets[self._sent :]:
+            bucket.end_micro_batch(micro_index)
+
+    def pad(self, loss: torch.Tensor) -> None:
+        """Run a backward pass only for the sake of its collectives."""
+        (loss * 0).backward()
+        for bucket in self._buckets:
+            for parameter in bucket.parameters:
+                parameter.grad = None
+
+    def _take(self, position: int, number: int, index: int, parameter: torch.Tensor) -> None:
+        if not self._collecting or parameter.grad is None:
+            return
+        with self._lock, torch.no_grad():
+            gradient, parameter.grad = parameter.grad, None
+            self.used[position] = True
+            if number < self._sent:
+                self.missed_gradient = True
+                return
+            self._buckets[number].take(index, gradient)
+            if self._awaited is None:
+                return
+            self._awaited[number].discard(index)
+            # Every rank must send the buckets in the same order.
+            while self._sent < len(self._buckets) and not self._awaited[self._sent]:
+                self._buckets[self._sent].end_micro_batch(self._micro_index)
+                self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[self._sent]
+        self._sent += 1
+        self._checksums += map(_checksum, bucket.local_sums())
+        try:
+            self._pending += bucket.send()
+        except Interrupted as interruption:  # It must not escape through the script's call to backward.
+            self._interruption = interruption
+
+    def send_rest(self) -> bool:
+        """Returns whether this rank's own gradients were all finite."""
+        while self._sent < len(self._buckets):
+            self._send_next()
+        if self._interruption:
+            raise self._interruption
+        self._checksums += [_checksum(local_part(each.grad)) for each in self._sharded if each.grad is not None]
+        return all(checksum.isfinite() for checksum in self._checksums)
+
+    def finish(self, also: list[Pending]) -> None:
+        self.channel.finish("reduce", self._pending + also)
+        if second_round := [each for bucket in self._buckets for each in bucket.send_again()]:
+            self.channel.finish("reduce", second_round)
+
+    def commit(self, used_anywhere: Sequence[bool], factor: float) -> None:
+        used = iter(used_anywhere)
+        for bucket in self._buckets:
+            if factor != 1:
+                bucket.total.mul_(factor)
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                parameter.grad = view if next(used) else None
+        for parameter in self._sharded:
+            if parameter.grad is not None:
+                # FSDP took the mean over ranks, where the weights already make the sum a mean.
+                local_part(parameter.grad).mul_(factor * self.channel.size)
+
+
+def _divide(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups: list[list[torch.Tensor]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
+    for parameter in parameters:
+        kind = (parameter.dtype, parameter.device)
+        group, size = filling.get(kind, ([], 0))
+        if not group or size >= BUCKET_BYTES:
+            group, size = [], 0
+            groups.append(group)
+        group.append(parameter)
+        filling[kind] = (group, size + parameter.nbytes)
+    return groups
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Finite exactly when every element is, short of values so large that they are as good as infinite."""
+    return tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)

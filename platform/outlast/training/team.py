@@ -1,0 +1,232 @@
+"""This trainer's place in the group, and how it finds it again when the membership changes."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from outlast.failures import InfrastructureError
+from outlast.trainer.link import Link
+from outlast.trainer.messages import Broken, Finding, HandedOver, Membership, Paused, Purpose, Settled
+from outlast.training import default_group, replicas
+from outlast.training.channel import TIMEOUT, Channel
+from outlast.training.errors import Interrupted
+from outlast.training.positions import Move, Position, next_move
+from outlast.training.saving import Saver
+from outlast.training.tracked import Tracked
+
+
+class Standing(StrEnum):
+    FOUNDER = "founder"
+    """Started with the group. Its state is its own until compared with rank 0's."""
+    NEWCOMER = "newcomer"
+    CATCHING_UP = "catching up"
+    """Let in during a step, and running that step's body up to where the others wait."""
+    MEMBER = "member"
+
+
+class Roll(NamedTuple):
+    """What each rank tells the others after a regroup."""
+
+    standing: Standing
+    position: Position
+    arithmetic: str
+
+
+class Team:
+    def __init__(self, link: Link | None, tracked: Tracked, saver: Saver, device: torch.device) -> None:
+        self.link, self._tracked, self._saver, self._device = link, tracked, saver, device
+        self.rank = int(os.environ.get("RANK", 0))
+        self.world_size = int(os.environ.get("WORLD_SIZE", 1))
+        """As the script sees them. They stay as they were while the group only hands its state over."""
+        self.leader_hooks: list[Callable[[], object]] = []
+        self.standing = Standing.FOUNDER
+        self.generation = 0
+        self.purpose: Purpose = "train"
+        self.arithmetic: list[str] = []
+        self.step = self.operation = 0
+        self.results: dict[str, Any] = {}
+        """This step's evaluations, by operation, for a newcomer that has to catch up."""
+        self.joinable = True
+        self.inherited_group = dist.is_initialized()
+        self._aligned = self._lost = False
+        self._side_channels: dict[str, Channel] = {}
+
+    def found(self, membership: Membership | None) -> None:
+        if membership:
+            with self.unrecoverable():
+                self._join(membership)
+            return
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
+        if self.link:
+            self.standing, self._lost = Standing.NEWCOMER, True
+        elif self.inherited_group:
+            store = dist.distributed_c10d._get_default_store()
+            rank, size = self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        elif self.world_size > 1:
+            shared, rank, size = next(dist.rendezvous("env://"))
+            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
+        self.channel = Channel("step", lambda: store, rank=rank, size=size, generation=0, link=None, device=self._device)
+        if not self.inherited_group:
+            default_group.install(store, self.rank, self.world_size, self._device)
+
+    def side_channel(self, name: str) -> Channel:
+        if name not in self._side_channels:
+            self._side_channels[name] = self.channel.sibling(name)
+        return self._side_channels[name]
+
+    @property
+    def pause_requested(self) -> bool:
+        return self.link is not None and self.link.pause_generation == self.generation
+
+    def align(self, *, holds_result: bool = False, restful: bool = True) -> bool:
+        """Return once this rank can go on with its group: True if with the result that it holds."""
+        while self._lost or self._superseded() or not self._aligned:
+            try:
+                if self._lost or self._superseded():
+                    self._regroup()
+                position = Position(self.step, self.operation, holds_result, restful)
+                rolls = self._call_roll(position)
+                if any(roll.standing is Standing.NEWCOMER for roll in rolls):
+                    self._admit(rolls)
+                    continue
+                move = next_move(position, [roll.position for roll in rolls])
+                if move is Move.WAIT:
+                    continue
+                if move is Move.GO_ON:
+                    return holds_result
+                holds_result = False
+                if not all(roll.position.restful for roll in rolls):
+                    return False
+                self._equalise(rolls)
+                self._do_as_ordered()
+            except Interrupted as interruption:
+                self.lose_group(interruption)
+        return False
+
+    @property
+    def aligned(self) -> bool:
+        return self._aligned and not self._lost
+
+    def advance(self) -> None:
+        """Show that this trainer is not hung."""
+        if self.link:
+            self.link.vitals.advance()
+
+    def agree_at_exit(self, mine: bool) -> bool:
+        with self.unrecoverable():
+            return not self.side_channel("exit").vote(not mine, "exit")
+
+    def pause(self) -> None:
+        assert self.link
+        self.link.send(Paused(self.generation, self.joinable))
+        self._lost = True
+
+    def lose_group(self, interruption: Interrupted) -> None:
+        assert self.link
+        if interruption.args:
+            self.link.send(Broken(self.generation, str(interruption)))
+        self._lost = True
+
+    @contextmanager
+    def unrecoverable(self) -> Iterator[None]:
+        """For collectives outside the loop, whose failure restarts the script."""
+        try:
+            yield
+        except Interrupted as interruption:
+            assert self.link
+            self.link.send(Broken(self.generation, str(interruption), recoverable=False))
+            self.link.await_end()
+
+    def audit(self, takes_part: bool = True) -> None:
+        """Returns only if the replicas agree."""
+        if self.channel.size > 1 and not self._tracked.sharded:
+            digests = self.channel.exchange(self._tracked.replica_digest() if takes_part else None, "audit")
+            if disagreement := replicas.compare(digests, self.arithmetic, "parameters or optimizer state"):
+                self.denounce(disagreement)
+
+    def denounce(self, disagreement: replicas.Disagreement) -> NoReturn:
+        if self.link is None:
+            raise InfrastructureError(f"Rank {', '.join(map(str, disagreement.ranks))}: {disagreement.evidence}")
+        self.link.send(Finding(self.generation, *disagreement))
+        raise Interrupted
+
+    def _superseded(self) -> bool:
+        return bool(self.link and self.link.membership and self.link.membership.generation > self.generation)
+
+    def _regroup(self) -> None:
+        assert self.link
+        self._lost, self._aligned = True, False
+        for channel in (self.channel, *self._side_channels.values()):
+            channel.abandon()
+        self._side_channels.clear()
+        self._join(self.link.await_membership(after=self.generation))
+        self._lost = False
+
+    def _join(self, membership: Membership) -> None:
+        self.generation, self.purpose = membership.generation, membership.purpose
+        self.channel = Channel(
+            "step",
+            lambda: dist.TCPStore(membership.store_host, membership.store_port, timeout=TIMEOUT),
+            rank=membership.rank,
+            size=membership.world_size,
+            generation=membership.generation,
+            link=self.link,
+            device=self._device,
+        )
+        self._saver.regroup(membership, self.channel)
+        if membership.purpose == "hand_over" or self.inherited_group:
+            return
+        with self.channel.as_interruption():
+            default_group.install(self.channel.store, membership.rank, membership.world_size, self._device)
+        promoted = membership.rank == 0 and self.rank != 0
+        self.rank, self.world_size = membership.rank, membership.world_size
+        if promoted:
+            for hook in self.leader_hooks:
+                hook()
+
+    def _call_roll(self, position: Position) -> list[Roll]:
+        mine = Roll(self.standing, position, replicas.arithmetic_of(self._device))
+        rolls = [
+            Roll(Standing(standing), Position(*position), arithmetic)
+            for standing, position, arithmetic in self.channel.exchange(mine, "regroup")
+        ]
+        self.arithmetic = [roll.arithmetic for roll in rolls]
+        return rolls
+
+    def _admit(self, rolls: list[Roll]) -> None:
+        """Newcomers join only a group that has paused, and rank after its members."""
+        is_new = self.standing is Standing.NEWCOMER
+        if sum(roll.standing is Standing.MEMBER for roll in rolls) > 1:
+            self.audit(takes_part=not is_new)
+        self.step, self.results = self.channel.exchange((self.step, self.results), "state transfer")[0]
+        replicas.transfer(self.channel, self._tracked, 0, receive=is_new, device=self._device)
+        if is_new:
+            self.standing = Standing.CATCHING_UP if rolls[0].position.operation else Standing.MEMBER
+
+    def _equalise(self, rolls: list[Roll]) -> None:
+        if any(roll.standing is not Standing.MEMBER for roll in rolls) and len(rolls) > 1 and not self._tracked.sharded:
+            theirs = self.channel.exchange(self._tracked.fingerprint(), "state transfer")
+            stale = [roll.standing is not Standing.MEMBER and each != theirs[0] for roll, each in zip(rolls, theirs, strict=True)]
+            if any(stale):
+                replicas.transfer(self.channel, self._tracked, 0, receive=stale[self.channel.rank], device=self._device)
+        self.standing = Standing.MEMBER
+
+    def _do_as_ordered(self) -> None:
+        self._aligned = True
+        if self.link is None:
+            return
+        if self.purpose == "train":
+            self.link.send(Settled(self.generation, self.step))
+        elif self.purpose == "pause":
+            self.pause()
+        else:
+            self.audit()
+            self._saver.save(self.step, durable=True, mid_step=self.operation > 0)
+            self.link.send(HandedOver(self.generation, self.step))
+            self._lost = True

@@ -1,0 +1,146 @@
+"""The Ray actor that holds one slot's resources, runs one trainer at a time and keeps its snapshots."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from outlast import contract
+from outlast.launch import Process, Template
+from outlast.trainer.messages import Message
+from outlast.worker import workspace
+from outlast.worker.attendant import FROZEN_AFTER_S, Attendant
+from outlast.worker.news import LEASE_S, Exited, Facts, Item, KeeperNews, Outbox, Setup, Trouble
+from outlast.worker.probes import StopWatch
+from outlast_checkpoint import Keeper
+from outlast_checkpoint.keeper.wire import Address
+
+_LOOK_EVERY_S = 0.25
+_AGENT_PATIENCE_S = 60.0
+
+
+class Worker:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._outbox = Outbox()
+        self._attendant: Attendant | None = None
+        self._store: Process | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __repr__(self) -> str:
+        return self._label
+
+    async def prepare(self, setup: Setup, code: bytes) -> Facts:
+        self._loop = asyncio.get_running_loop()
+        self._node = ray.get_runtime_context().get_node_id()
+        self._host = ray.util.get_node_ip_address()
+        self._token = setup.keeper_token
+        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        # The keeper uploads with the job's credentials too.
+        os.environ.update(setup.env)
+        os.environ.pop(contract.TOKEN_VARIABLE, None)
+        workdir = await asyncio.to_thread(workspace.unpack, setup.job_id, code)
+        self._template = await Template.start(
+            setup.argv, cwd=workdir, env=os.environ, node_template=await self._node_template()
+        )
+        self._start_keeper()
+        return Facts(self._host, gpus, self._keeper.address, str(workdir))
+
+    async def _node_template(self) -> str | None:
+        """Without one this slot imports torch for itself, which is only slower."""
+        try:
+            agent = await asyncio.to_thread(ray.get_actor, contract.agent_name(self._node), contract.RAY_NAMESPACE)
+            return await asyncio.wait_for(agent.template_address.remote(), _AGENT_PATIENCE_S)
+        except (ValueError, TimeoutError, ray.exceptions.RayError):
+            return None
+
+    def _start_keeper(self, **old_address: Any) -> None:
+        def on_event(event: dict[str, Any]) -> None:
+            self._loop.call_soon_threadsafe(self._hear_keeper, KeeperNews(event["type"], event["step"], event["message"]))
+
+        self._keeper = Keeper.start(host=self._host, node=self._node, token=self._token, on_event=on_event, **old_address)
+
+    def _hear_keeper(self, news: KeeperNews) -> None:
+        self._outbox.put(None, news)
+        if news.type == "exited":
+            address = Address.parse(self._keeper.address)
+            self._start_keeper(port=address.port, name=address.name)
+
+    async def leave_mark(self, folder: Path, mark: Path) -> None:
+        await asyncio.to_thread(workspace.leave_mark, folder, mark)
+
+    async def sees_mark(self, mark: Path) -> bool:
+        return await workspace.sees_mark(mark)
+
+    async def poll(self) -> list[Item]:
+        """The heartbeat, the lease's renewal, and the news."""
+        if not self._tasks:
+            self._keep(self._watch())
+        if self._attendant:
+            self._attendant.resume_output()
+        return await self._outbox.collect()
+
+    async def _watch(self) -> None:
+        raylet = StopWatch(os.getppid())
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            if time.monotonic() - self._outbox.collected_at > LEASE_S:
+                os._exit(1)  # Everything that this process started ends with it.
+            if (seconds := raylet.seconds()) >= FROZEN_AFTER_S:
+                self._outbox.put(None, Trouble("node_lost", "its raylet has stopped", seconds))
+            if not self._template.alive:
+                self._outbox.put(None, Trouble("worker_lost", "the process that forks its trainers has died"))
+            if self._attendant:
+                self._attendant.look()
+
+    async def open_store(self) -> int:
+        """Serve a new, empty TCPStore, and return its port."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        with socket.create_server((self._host, 0), family=family, backlog=socket.SOMAXCONN) as listener:
+            store = await self._template.host_store(listener)
+            await self.close_store()
+            self._store = store
+            return listener.getsockname()[1]
+
+    async def close_store(self) -> None:
+        if self._store:
+            self._store.kill()
+
+    async def spawn(self, trainer: int, env: dict[str, str]) -> None:
+        self._attendant = Attendant(trainer, self._outbox)
+        self._keep(self._attendant.attend(self._template, env))
+
+    async def order(self, trainer: int, order: Message) -> None:
+        if self._attendant and self._attendant.trainer == trainer:
+            self._attendant.order(order)
+
+    async def kill(self, trainer: int, notice: int | None, after_s: float) -> None:
+        if self._attendant and self._attendant.trainer == trainer:
+            self._attendant.kill(notice, after_s)
+        else:  # It was never started.
+            self._outbox.put(trainer, Exited(0))
+
+    async def close(self, flush_s: float, mark: Path | None) -> list[Item]:
+        """End every process of this slot, once its uploads have finished or the time is up."""
+        await self._template.close()
+        await asyncio.to_thread(self._keeper.flush, flush_s)
+        await asyncio.to_thread(self._keeper.close)
+        if mark:
+            mark.unlink(missing_ok=True)
+        self._outbox.hurry()
+        return await self._outbox.collect()
+
+    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._outbox.put(None, Trouble("worker_lost", repr(error)))
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
