@@ -22,7 +22,7 @@ class ExceptionLink(TypedDict):
     raised_in: str
     """The file of its innermost frame."""
     relation: str
-    """How it led to the link before it: `cause` for `raise ... from`, or `context`. Empty for the outermost."""
+    """How it led to the link before it: `cause` (`raise ... from`) or `context`. Empty if outermost."""
 
 
 class ExceptionRecord(ExceptionLink):
@@ -95,6 +95,7 @@ def _attempt(read: Callable[[], T], fallback: T) -> T:
 
 def _bounded(text: str, limit: int) -> str:
     if len(text) > limit:
-        text = f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters left out ...]\n{text[-limit // 2 :]}"
+        gap = f"\n[... {len(text) - limit:,} characters left out ...]\n"
+        text = text[: limit // 2] + gap + text[-limit // 2 :]
     # An undecodable file name leaves surrogates, which no JSON encoder need accept.
     return text.encode(errors="backslashreplace").decode()

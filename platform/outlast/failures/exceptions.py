@@ -46,11 +46,12 @@ _UNLESS_THE_MESSAGE_SAYS_MORE = _by_name(
         "peer_lost": "DistNetworkError RendezvousConnectionError RendezvousClosedError BrokenPipeError",
         "collective_timeout": "DistStoreError RendezvousTimeoutError",
         "collective_error": "DistBackendError DistError",
-        "network": "ConnectionError ConnectionResetError ConnectionRefusedError ConnectionAbortedError gaierror "
-        "ConnectError ConnectTimeout ConnectTimeoutError ReadError ReadTimeout ReadTimeoutError ProtocolError "
-        "RemoteProtocolError ChunkedEncodingError EndpointConnectionError ConnectionClosedError "
-        "ResponseStreamingError IncompleteReadError ClientConnectorError ClientPayloadError ClientOSError "
-        "ServerTimeoutError FSTimeoutError SSLEOFError ServiceRequestError ServiceResponseError",
+        "network": "ConnectionError ConnectionResetError ConnectionRefusedError ConnectionAbortedError "
+        "gaierror ConnectError ConnectTimeout ConnectTimeoutError ReadError ReadTimeout "
+        "ReadTimeoutError ProtocolError RemoteProtocolError ChunkedEncodingError "
+        "EndpointConnectionError ConnectionClosedError ResponseStreamingError IncompleteReadError"
+        " ClientConnectorError ClientPayloadError ClientOSError ServerTimeoutError FSTimeoutError"
+        " SSLEOFError ServiceRequestError ServiceResponseError",
         "worker_lost": "ObjectLostError OwnerDiedError ActorUnavailableError LocalRayletDiedError",
         "child_died": "BrokenProcessPool WorkerCrashedError ActorDiedError RayActorError",
         "timeout": "TimeoutError TimeoutExpired timeout",
@@ -62,16 +63,25 @@ _WRAPPERS = {
     *("RayTaskError", "TrainingFailedError", "WorkerGroupError", "TuneError", "ExceptionGroup"),
 }
 _PASSES_IT_ON = re.compile(
-    r"caught \w+ in (?:dataloader|replica|pin memory)|^\W*ray::|returned non-zero exit status|terminated with exit code"
+    r"caught \w+ in (?:dataloader|replica|pin memory)|^\W*ray::"
+    r"|returned non-zero exit status|terminated with exit code"
 )
 _ONLY_SAYS_WHAT_FAILED = re.compile(
-    r"^\s*$|\b(?:fail(?:ed|ure)|could ?n[o']t|can't|unable to|error (?:while|during|in)|giving up|gave up|abort"
-    r"|exited|cuda\b|cudnn|cublas)"
+    r"^\s*$|\b(?:fail(?:ed|ure)|could ?n[o']t|can't|unable to|error (?:while|during|in)|giving up"
+    r"|gave up|abort|exited|cuda\b|cudnn|cublas)"
 )
 # Libraries that report an outage with the type of a bug.
-_OUTAGE_AS_BUG = re.compile(r"check your (?:internet )?connection|connection error, and we cannot|^host not found: ")
+_OUTAGE_AS_BUG = re.compile(
+    r"check your (?:internet )?connection|connection error, and we cannot|^host not found: "
+)
 _UNREACHABLE = re.compile("no route to host|network is|name resolution|name or service not known")
-_PIPE_ERRORS = {"ConnectionResetError", "ConnectionRefusedError", "BrokenPipeError", "EOFError", "FileNotFoundError"}
+_PIPE_ERRORS = {
+    "ConnectionResetError",
+    "ConnectionRefusedError",
+    "BrokenPipeError",
+    "EOFError",
+    "FileNotFoundError",
+}
 
 
 def finding_of_exception(link: ExceptionLink) -> Finding:
@@ -108,7 +118,9 @@ def _read(types: Sequence[str], message: str, raised_in: str, headline: str) -> 
         return said
     if usual:
         return finding_of_kind(usual, headline)
-    return Finding("exception", headline, Weight.SYMPTOM if _ONLY_SAYS_WHAT_FAILED.search(message) else Weight.CAUSE)
+    return Finding(
+        "exception", headline, Weight.SYMPTOM if _ONLY_SAYS_WHAT_FAILED.search(message) else Weight.CAUSE
+    )
 
 
 def _lookup(types: Sequence[str], kinds: dict[str, str]) -> str | None:
@@ -125,7 +137,7 @@ def combine(outer: Finding, inner: Finding, relation: str) -> Finding:
     if inner.weight is Weight.HARDWARE or (outer.weight is Weight.WRAPPER and inner.weight > Weight.WRAPPER):
         return inner
     if outer.weight is Weight.ECHO:
-        # Either clean-up failed after an error, or a peer died while this rank found that a file was not there yet.
+        # Either clean-up failed after an error, or this rank was waiting for a peer to write a file.
         return inner if inner.weight >= Weight.CAUSE and inner.kind != "missing_file" else outer
     if inner.weight is Weight.ECHO and (outer.kind == "exception" or outer.is_bug):
         return inner  # Clean-up tripped after a peer died.
@@ -134,6 +146,10 @@ def combine(outer: Finding, inner: Finding, relation: str) -> Finding:
         return inner if says_more and not is_bug_in_handler else outer
     if outer.kind == "missing_file" and relation == "cause" and inner.is_infrastructure:
         return inner  # fsspec's HTTP filesystem says "not found" whatever went wrong.
-    if outer.kind == "network" and inner.kind in ("credentials", "missing_file", "bad_config") and not inner.is_bug:
+    if (
+        outer.kind == "network"
+        and inner.kind in ("credentials", "missing_file", "bad_config")
+        and not inner.is_bug
+    ):
         return inner  # Clients say "check your connection" whatever the server answered.
     return outer

@@ -63,7 +63,7 @@ def finding_of_text(text: str, evidence: str) -> Finding | None:
     """What words alone say: a known phrase, or the signal of which some process died."""
     kind = next(iter(kinds_in(text)), None)
     if kind is None and (number := reported_signal(text)):
-        # A launcher ends the other ranks with SIGTERM, so even that signal is a cause only when nothing else is.
+        # A launcher ends the other ranks with SIGTERM, so even that is a cause only when nothing else is.
         weight = Weight.ABORT if number == signal.SIGABRT else Weight.UNCLEAR
         return Finding(kind_of_signal(number), shorten(evidence), weight)
     return finding_of_kind(kind, evidence) if kind else None

@@ -52,7 +52,9 @@ def _precedence(diagnosis: Diagnosis) -> tuple[int, float]:
         tier = 4
     elif verdict.echo:
         tier = 3
-    elif verdict.kind == "timeout" or (verdict.kind == "crashed" and signal_of(exit.exit_code) == signal.SIGABRT):
+    elif verdict.kind == "timeout" or (
+        verdict.kind == "crashed" and signal_of(exit.exit_code) == signal.SIGABRT
+    ):
         tier = 2  # Native code often aborts without a word when a peer goes, and sooner than that peer exits.
     else:
         tier = 1
@@ -80,7 +82,9 @@ def _diagnose(exit: RankExit, storage_worked: bool) -> Diagnosis:
 def _is_from_checkpoints(exit: RankExit, verdict: Verdict) -> bool:
     """That the checkpoints' storage worked says nothing of another bucket that the script reads."""
     links = [exit.exception, *exit.exception["chain"]] if exit.exception else []
-    return "StorageDeniedError" in verdict.evidence or any("StorageDeniedError" in link["types"] for link in links)
+    return "StorageDeniedError" in verdict.evidence or any(
+        "StorageDeniedError" in link["types"] for link in links
+    )
 
 
 def _verdict_of_exception(record: ExceptionRecord, log_tail: str) -> Verdict:
@@ -116,5 +120,7 @@ def _finding_of_link(link: ExceptionLink) -> Finding:
     if inner is None:
         return own
     # The rebuilt exception knows its base classes, which the text does not show.
-    knows_more = own.weight is Weight.DECLARED or (inner.finding.kind == "exception" and own.kind != "exception")
+    knows_more = own.weight is Weight.DECLARED or (
+        inner.finding.kind == "exception" and own.kind != "exception"
+    )
     return finding_of_kind(own.kind, inner.finding.evidence) if knows_more else inner.finding

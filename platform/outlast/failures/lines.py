@@ -35,8 +35,8 @@ CODE = re.compile(
     re.VERBOSE,
 )
 CARRIES_ON = re.compile(
-    r"retrying|will retry|retry(?: attempt)? (?:in|#?\d)|trying again|skipping|falling back|fall back|ignoring"
-    r"|continuing|resuming|recovered|succeeded|non-?fatal|backing off|reconnecting"
+    r"retrying|will retry|retry(?: attempt)? (?:in|#?\d)|trying again|skipping|falling back"
+    r"|fall back|ignoring|continuing|resuming|recovered|succeeded|non-?fatal|backing off|reconnecting"
 )
 ASIDE = re.compile(r"[Ww]arning:|(?<![=\w])(?:WARNING|INFO|DEBUG|(?<!NCCL )WARN)\b|^\[?[WI]\d{3,4} ")
 _COUNTER = re.compile(
@@ -69,7 +69,7 @@ def exception_ending_traceback(text: str) -> re.Match[str] | None:
 
 
 def read_lines(stream: TextIO) -> Iterator[str]:
-    """Lines of bounded length. Of a longer one the two ends are kept, since an error follows a run of dots."""
+    """Lines of bounded length. A longer one keeps both ends, since an error may follow a run of dots."""
     while line := stream.readline(LONGEST_LINE):
         yield line.rstrip("\n")
         rest, tail = line, ""

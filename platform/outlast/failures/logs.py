@@ -9,7 +9,13 @@ from outlast.failures.reading import Clue, LogReading
 from outlast.failures.signals import came_from_outside, signal_of, verdict_of_exit
 from outlast.failures.verdicts import HARDWARE_KINDS, Verdict, verdict_for
 
-_FAULTY_HARDWARE_CAN_CAUSE = {"illegal_memory_access", "device_assert", "nan_loss", "bad_config", "checkpoint_corrupt"}
+_FAULTY_HARDWARE_CAN_CAUSE = {
+    "illegal_memory_access",
+    "device_assert",
+    "nan_loss",
+    "bad_config",
+    "checkpoint_corrupt",
+}
 _NOTICES = {"preempted", "node_lost"}
 _OUTAGES = {"network", "service_unavailable", "storage_transient", "port_in_use"}
 _RETRIES_RAN_OUT = re.compile(r"retr(?:y|ies)|attempts|giving up|gave up", re.IGNORECASE)
@@ -53,9 +59,14 @@ def _in_context(finding: Finding, reading: LogReading, traceback: str) -> Verdic
     kind = finding.kind
     if kind == "storage_denied" and reading.wrote_to_bucket:
         kind = "storage_transient"
-    elif kind == "fabric_timeout" and not reading.made_progress and _SETTING_UP.search(traceback):
+    elif kind == "fabric_timeout" and _SETTING_UP.search(traceback):
         kind = "collective_error"  # A link that has never carried anything may only be set up wrongly.
-    elif kind == "exception" and reading.retried and not finding.is_bug and _RETRIES_RAN_OUT.search(finding.evidence):
+    elif (
+        kind == "exception"
+        and reading.retried
+        and not finding.is_bug
+        and _RETRIES_RAN_OUT.search(finding.evidence)
+    ):
         return verdict_for(reading.retried.kind, reading.retried.evidence)
     return verdict_for(kind, finding.evidence)
 

@@ -10,7 +10,7 @@ from typing import Self
 from outlast.failures import lines
 from outlast.failures.errors import APPLICATION_NOTE, INFRASTRUCTURE_NOTE
 from outlast.failures.exceptions import combine, finding_of_exception
-from outlast.failures.findings import Finding, Weight, finding_of_kind, finding_of_text
+from outlast.failures.findings import Finding, Weight, finding_of_kind, finding_of_text, shorten
 
 _MOST_WRITERS = 128
 _MOST_CLUES = 256
@@ -18,7 +18,9 @@ _TRACEBACK_LINES = 200
 _STEPS_THAT_PROVE_SURVIVAL = 3
 """Other ranks may print a step or two after one has died, but cannot go on without it."""
 _NOTES = {INFRASTRUCTURE_NOTE: "declared_infrastructure", APPLICATION_NOTE: "declared_application"}
-_WROTE_TO_BUCKET = re.compile(r"\b(?:saved|uploaded|wrote|written|committed)\b.{0,200}?\b(?:s3|gs|gcs|az|abfs)://")
+_WROTE_TO_BUCKET = re.compile(
+    r"\b(?:saved|uploaded|wrote|written|committed)\b.{0,200}?\b(?:s3|gs|gcs|az|abfs)://"
+)
 
 
 @dataclass(eq=False)
@@ -60,7 +62,6 @@ class LogReading:
         self.retried: Finding | None = None
         """The outage that the job has been retrying since its last step."""
         self.last_line = ""
-        self.made_progress = False
         self.wrote_to_bucket = False
         self._writers: dict[str, _Writer] = {}
         self._in_list_of_echoes = False
@@ -116,9 +117,10 @@ class LogReading:
             self._end_traceback(writer, _finding_of(exception, writer.raised_in))
         elif text[:1].isspace() or (source_follows and not writer.traceback[-1][0].isspace()):
             writer.traceback.append(text)
-        elif source_follows and re.fullmatch(r"[A-Z][a-z]+: .+", text) and not finding_of_text(text, text):
+        elif re.match(r"[A-Z][a-z]+: \D", text) and not finding_of_text(text, text):
+            # Either an exception with a one-word name or another process cutting in, so it weighs little.
             writer.traceback.append(text)
-            self._end_traceback(writer, Finding("exception", text, Weight.SYMPTOM))
+            self._end_traceback(writer, Finding("exception", shorten(text), Weight.WRAPPER))
         else:
             return False
         return True
@@ -181,7 +183,7 @@ class LogReading:
         # A progress bar is drawn once more as its process ends.
         is_only_a_bar = writer.counters is None and any(bar for _, bar in counters)
         is_new = counters != writer.counters and not is_only_a_bar
-        writer.counters, self.made_progress = counters, True
+        writer.counters = counters
         if not is_new:
             return
         self.retried = None
@@ -203,7 +205,9 @@ class LogReading:
     def _add(self, clue: Clue) -> None:
         self.clues.append(clue)
         if len(self.clues) > _MOST_CLUES:
-            firsts = {(c.finding.kind, c.finding.weight, c.traceback is None): c for c in reversed(self.clues)}
+            firsts = {
+                (c.finding.kind, c.finding.weight, c.traceback is None): c for c in reversed(self.clues)
+            }
             kept = {clue, *firsts.values()}
             self.clues = [c for c in self.clues if c in kept]
 

@@ -48,15 +48,17 @@ def decide(
     """The history with this failure in it, and what to do. `jitter` is a random number from 0 to 1."""
     is_ambiguous = verdict.failure_class is FailureClass.AMBIGUOUS
     history = FailureHistory(
-        history.in_a_row + 1, history.ambiguous_in_a_row + is_ambiguous, history.ambiguous_for_life + is_ambiguous
+        history.in_a_row + 1,
+        history.ambiguous_in_a_row + is_ambiguous,
+        history.ambiguous_for_life + is_ambiguous,
     )
     progress = "a new step" if reports_steps else "ten minutes of running"
     if verdict.failure_class is FailureClass.APPLICATION:
         reason = "The cause is in the job's code or settings, so it would fail the same way again."
     elif is_ambiguous and history.ambiguous_in_a_row >= _AMBIGUOUS_IN_A_ROW_TO_STOP:
         reason = (
-            f"It failed {history.ambiguous_in_a_row} times in a row with no clear cause and without {progress} "
-            "in between, which points to the job rather than the machines."
+            f"It failed {history.ambiguous_in_a_row} times in a row with no clear cause and without "
+            f"{progress} in between, which points to the job rather than the machines."
         )
     elif max_retries == 0:
         reason = "retry.max is 0, which allows no retries."

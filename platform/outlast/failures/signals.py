@@ -21,7 +21,18 @@ _SIGNAL_REPORTS = [
     r"illegal instruction|floating point exception)(?: \(core dumped\)|$|  )",
     r"(?:exit ?code|return ?code|exit status)[ :=]+(-\d+|1[2-5]\d)\b",
 ]
-_IN_EVERY_REPORT = ("sig", "code", "status", "kill", "terminated", "abort", "fault", "error", "illegal", "floating")
+_IN_EVERY_REPORT = (
+    "sig",
+    "code",
+    "status",
+    "kill",
+    "terminated",
+    "abort",
+    "fault",
+    "error",
+    "illegal",
+    "floating",
+)
 
 
 def signal_of(exit_code: int | None) -> int | None:
@@ -63,7 +74,9 @@ def verdict_of_exit(exit_code: int | None, last_line: str = "") -> Verdict:
         return verdict_for(kind_of_signal(number), f"Ended by {_name(number)}")
     if not exit_code:
         return verdict_for("unknown", "No error in the log")
-    kind = "command_not_found" if exit_code in (126, 127) else "timeout" if exit_code == 124 else "nonzero_exit"
+    kind = (
+        "command_not_found" if exit_code in (126, 127) else "timeout" if exit_code == 124 else "nonzero_exit"
+    )
     return verdict_for(kind, f"Exited with code {exit_code}" + (f" after: {last_line}" if last_line else ""))
 
 

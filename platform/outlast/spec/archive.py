@@ -51,7 +51,9 @@ def _check_members(members: list[zipfile.ZipInfo]) -> None:
     if len(members) > MAX_WORKDIR_ENTRIES or content_bytes > MAX_WORKDIR_BYTES:
         raise ValueError("the job's code archive unpacks to more than a workdir may hold")
     paths = [PurePosixPath(member.filename) for member in members]
-    leaves = {path for path, member in zip(paths, members, strict=True) if _is_link(member) or not member.is_dir()}
+    leaves = {
+        path for path, member in zip(paths, members, strict=True) if _is_link(member) or not member.is_dir()
+    }
     if len(set(paths)) < len(paths):
         raise ValueError("the job's code archive holds the same path twice")
     for path, member in zip(paths, members, strict=True):

@@ -32,22 +32,27 @@ def check_spec(spec: JobSpec) -> None:
 
 
 def _checkpoint_problems(spec: JobSpec) -> Iterator[Problem]:
-    for key, path in [("checkpoint.path", spec.checkpoint.path), ("checkpoint.resume", spec.checkpoint.resume)]:
+    for key, path in [
+        ("checkpoint.path", spec.checkpoint.path),
+        ("checkpoint.resume", spec.checkpoint.resume),
+    ]:
         if path and "://" in path:
             import fsspec  # Slow to import, and most specs name no URL.
 
             if (scheme := path.partition(":")[0]) not in fsspec.available_protocols():
-                yield Problem(key, f"no storage is known as {scheme}://. Write a path, or a URL such as s3://...")
+                yield Problem(
+                    key, f"no storage is known as {scheme}://. Write a path, or a URL such as s3://..."
+                )
         elif path and os.path.isabs(path):
-            if os.path.isfile(path):
-                yield Problem(key, f"{path} is a file. Name a folder.")
+            if file := next((at for at in (Path(path), *Path(path).parents) if os.path.isfile(at)), None):
+                yield Problem(key, f"{file} is a file. Name a folder.")
             elif os.path.realpath(path) == os.path.realpath(spec.workdir):
                 fix = "Name a folder of their own, such as `./checkpoints`."
                 yield Problem(key, f"is the workdir itself, so checkpoints would be shipped as code. {fix}")
 
 
 def _program_problem(argv: list[str], selection: Selection) -> str | None:
-    """An absolute path or a program on the PATH is not checked: the nodes may have what this machine lacks."""
+    """Absolute paths and the PATH are not checked: the nodes may have what this machine lacks."""
     if not argv:
         return None
     program = argv[0]
@@ -65,7 +70,11 @@ def _program_problem(argv: list[str], selection: Selection) -> str | None:
     if "/" in program and (problem := _file_problem(program, selection)):
         return problem
     path = selection.root / program
-    if (os.access(path, os.X_OK) and path.is_file()) if "/" in program else not program.endswith((".py", ".sh")):
+    if (
+        (os.access(path, os.X_OK) and path.is_file())
+        if "/" in program
+        else not program.endswith((".py", ".sh"))
+    ):
         return _launcher_problem(program, selection) if program.endswith(".sh") else None
     interpreter = "python" if program.endswith(".py") else "bash"
     return f"{program} cannot be run as a program. Write `run: {interpreter} {shlex.join(argv)}`."
@@ -76,7 +85,7 @@ def _file_problem(typed: str, selection: Selection) -> str | None:
         return None
     name = os.path.normpath(typed)
     if name.split("/")[0] == "..":
-        return f"{typed} is outside the workdir, which is all that is shipped. Set `workdir` to a folder above it."
+        return f"{typed} is outside the workdir, so it is not shipped. Set `workdir` to a folder above it."
     if not os.path.exists(selection.root / name):
         return f"there is no {typed} in {selection.root}. {_suggest_file(name, selection)}"
     real_name = os.path.relpath(os.path.realpath(selection.root / name), selection.root)
@@ -108,7 +117,9 @@ def _launcher_problem(script: str, selection: Selection) -> str | None:
 
 
 def _suggest_file(name: str, selection: Selection) -> str:
-    names = [entry.name for entry in selection.entries if Path(entry.name).suffix == (Path(name).suffix or ".py")]
+    names = [
+        entry.name for entry in selection.entries if Path(entry.name).suffix == (Path(name).suffix or ".py")
+    ]
     moved = [other for other in names if Path(other).name == Path(name).name]
     if close := moved or difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {close[0]}?"

@@ -1,12 +1,12 @@
 """Turns a spec's `run` into the command of one rank."""
 
 import re
-import shlex
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import PurePosixPath
 
+from outlast.spec.environment import why_reserved
 from outlast.spec.launchers import Launch, find_launch
 from outlast.spec.shell import ShellLine, line_of_words, split_line
 
@@ -16,66 +16,92 @@ MAX_COMMAND_CHARACTERS = 100_000
 SHELLS = ("bash", "sh", "zsh", "dash")
 # Without these, `python train.py | tee log` and a failing first line of several would count as success.
 _STRICT_SHELL = "set -eo pipefail; "
-_BUILTINS = {".", ":", "!", "[", "[[", "cd", "eval", "exec", "exit", "export", "set", "source", "time", "ulimit"}
+_BUILTINS = {
+    ".",
+    ":",
+    "!",
+    "[",
+    "[[",
+    "cd",
+    "eval",
+    "exec",
+    "exit",
+    "export",
+    "set",
+    "source",
+    "time",
+    "ulimit",
+}
+_TYPOGRAPHIC = re.compile(r"^[\u2013\u2014]\w|^(?:[\w.-]+=)?[\u2018\u201c]")
 
 
 @dataclass(frozen=True)
 class Command:
     argv: list[str]
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str]
     """From leading `VAR=value` words. Kept apart so that a Python script can still be forked warm."""
-    first_program: list[str] = field(default_factory=list)
+    first_program: list[str]
     """The words of the first thing to run, which in a shell line come before any operator or expansion."""
     torchrun: Launch | None = None
 
 
 def parse_command(run: str | list[str]) -> Command:
-    typed = run if isinstance(run, str) else shlex.join(run)
+    """Raises ValueError, with the fix, for a command that would not do what it was meant to."""
+    line = _read_line(run)
+    words = line.commands[0]
+    assignments = list(takewhile(lambda word: word.is_assignment, words))
+    program = words[len(assignments) :]
+    env = dict(word.value.split("=", 1) for word in assignments if not word.expands)
+    for name, value in env.items():
+        if reason := why_reserved(name, value):
+            raise ValueError(f"{name} {reason}")
+
+    is_builtin = bool(program) and program[0].typed in _BUILTINS
+    if line.has_operators or len(line.commands) > 1 or is_builtin or any(word.expands for word in words):
+        refuse_launchers(line)
+        literal = [] if is_builtin else takewhile(lambda word: not word.expands, program)
+        return Command(["bash", "-c", _STRICT_SHELL + line.text], {}, [word.value for word in literal])
+    if not program:
+        raise ValueError("sets variables but runs nothing. Add the command, such as `python train.py`.")
+
+    if launch := find_launch(program):
+        if launch.words[0] is not program[0] or not launch.is_torchrun:
+            refuse_launchers(line)
+        if unknown := launch.unknown_options:
+            raise ValueError(f"torchrun has no option --{unknown[0]}. {_write_instead(line, launch)}")
+        if not launch.script:
+            raise ValueError("torchrun is given no script. Name one, as in `run: python train.py`.")
+        argv = [*launch.interpreter, *(word.value for word in launch.script)]
+        return Command(argv, env, argv, launch)
+
+    argv = [word.value for word in program]
+    if PurePosixPath(argv[0]).name in SHELLS:
+        for flag, script in pairwise(argv):
+            if re.fullmatch(r"-[a-z]*c", flag):
+                refuse_launchers(split_line(script))
+    return Command(argv, env, argv)
+
+
+def _read_line(run: str | list[str]) -> ShellLine:
+    typed = run if isinstance(run, str) else " ".join(run)
     if len(typed) > MAX_COMMAND_CHARACTERS:
         raise ValueError(f"is over {MAX_COMMAND_CHARACTERS:,} characters long. Move it into a script.")
     if "\0" in typed:
         raise ValueError("holds a NUL character, which no command can. Remove it.")
-    line = split_line(typed) if isinstance(run, str) else line_of_words(run)
+    line = split_line(run) if isinstance(run, str) else line_of_words(run)
     if not line.commands or not line.commands[0][0].value:
         raise ValueError("is empty. Write the command of one worker, such as `run: python train.py`.")
-    if line.has_open_quote and "<<" not in line.text:
+    if line.has_open_quote and "<<" not in line.text:  # The text of a here-document is not quoted.
         raise ValueError("has a quote that is never closed. Close it, or put a backslash before it.")
-
-    words = line.commands[0]
-    program_at = next((at for at, word in enumerate(words) if not word.is_assignment), len(words))
-    assignments, program = words[:program_at], words[program_at:]
-    if isinstance(run, str) and (
-        line.has_operators
-        or len(line.commands) > 1
-        or any(word.expands for word in words)
-        or (program and program[0].typed in _BUILTINS)
-    ):
-        refuse_launchers(line)
-        literal = list(takewhile(lambda word: not word.expands, program))
-        is_builtin = bool(literal) and literal[0].typed in _BUILTINS
-        first_program = [] if is_builtin else [word.value for word in literal]
-        return Command(["bash", "-c", _STRICT_SHELL + line.text], first_program=first_program)
-    if not program:
-        raise ValueError("sets variables but runs nothing. Add the command, such as `python train.py`.")
-
-    env = dict(word.value.split("=", 1) for word in assignments)
-    argv = [word.value for word in program]
-    launch = find_launch(program)
-    if launch is None:
-        if PurePosixPath(argv[0]).name in SHELLS:
-            for flag, script in pairwise(argv):
-                if re.fullmatch(r"-[a-z]*c", flag):
-                    refuse_launchers(split_line(script))
-        return Command(argv, env, argv)
-    if launch.words[0] is not program[0] or not launch.is_torchrun:
-        refuse_launchers(line)
-    if launch.unknown_options:
-        option = launch.unknown_options[0]
-        raise ValueError(f"torchrun has no option --{option}. {_write_instead(line, launch)}")
-    if not launch.script:
-        raise ValueError("torchrun is given no script. Name one, as in `run: python train.py`.")
-    argv = [*launch.interpreter, *(word.value for word in launch.script)]
-    return Command(argv, env, argv, launch)
+    if any(_TYPOGRAPHIC.search(word.typed) for word in line.commands[0]):
+        raise ValueError(
+            'has typographic dashes or quotes, as a word processor makes. Retype them as -- and ".'
+        )
+    if re.match(r"[\w.-]+ ", line.commands[0][0].value):
+        raise ValueError(
+            "has the program and its arguments as one word. Write it without the brackets or quotes."
+        )
+    return line
 
 
 def refuse_launchers(line: ShellLine, file: str | None = None) -> None:

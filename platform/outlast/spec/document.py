@@ -15,6 +15,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 20_000
 """Counted with aliases expanded."""
 
+_LOADER = yaml.CSafeLoader  # Unlike the pure-Python one, it allows a tab after a key or at the end of a line.
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _QUOTE_IT = "If this is part of a value, put the value in quotes."
 
@@ -34,12 +35,14 @@ class Document:
 def read_document(text: str) -> Document:
     try:
         _check_nesting(text)
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
+        roots = [root for root in yaml.compose_all(text, _LOADER) if root.value != ""]
     except yaml.MarkedYAMLError as error:
         raise SpecError([_syntax_problem(error, text)]) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise SpecError([Problem("", "holds a control character. Remove it, and save as UTF-8.", line)]) from None
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise SpecError(
+            [Problem("", "holds a control character. Remove it, and save as UTF-8.", line)]
+        ) from None
     if len(roots) > 1:
         raise _refusal((), roots[1], "a second document starts here. Keep one job in each file.")
     reader = _Reader()
@@ -48,10 +51,10 @@ def read_document(text: str) -> Document:
 
 def _check_nesting(text: str) -> None:
     depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+    for count, event in enumerate(yaml.parse(text, _LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH or count > 2 * MAX_VALUES:
-            raise _too_complex(event.start_mark.line + 1)
+            raise _too_complex(event.start_mark.line + 1 if event.start_mark else None)
 
 
 class _Reader:
@@ -64,7 +67,9 @@ class _Reader:
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             raise _too_complex(node.start_mark.line + 1)
         if not node.tag.startswith(_STANDARD_TAG) or "python/" in node.tag:
-            raise _refusal(path, node, f"YAML reads a leading `!` as a tag, which a spec cannot use. {_QUOTE_IT}")
+            raise _refusal(
+                path, node, f"YAML reads a leading `!` as a tag, which a spec cannot use. {_QUOTE_IT}"
+            )
         if isinstance(node, yaml.MappingNode):
             return self._read_mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
@@ -77,7 +82,9 @@ class _Reader:
         own: dict[str, object] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
-                raise _refusal(path, key_node, f"a key must be a plain name, not a list or a mapping. {_QUOTE_IT}")
+                raise _refusal(
+                    path, key_node, f"a key must be a plain name, not a list or a mapping. {_QUOTE_IT}"
+                )
             key = key_node.value
             if key == "<<":
                 merged = self.read(value_node, path, depth + 1)
@@ -99,27 +106,28 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
     is_unclosed = "quoted scalar" in said or "flow" in said
     mark = error.context_mark if is_unclosed or "simple key" in said else error.problem_mark
     lines = text.split("\n")
-    number = min((mark or error.problem_mark).line, len(lines) - 1)  # type: ignore[union-attr]
-    indentation = re.match(r"\s*", lines[number])[0]  # type: ignore[index]
-    if "'\\t'" in said or indentation.strip(" "):
-        message = "has a tab or an unusual space, which YAML does not allow there. Use plain spaces."
-    elif "escape" in said:
+    number = min(mark.line if mark else 0, len(lines) - 1)
+    if re.match(r" *[^\S ]", lines[number]):
+        message = "is indented with a tab or an unusual space, which YAML does not allow. Use plain spaces."
+    elif "escape" in said or "hexdecimal" in said:
         message = "has a backslash inside double quotes. Use single quotes."
     elif is_unclosed:
         message = f"has a quote or a bracket that is not closed, or a missing comma. {_QUOTE_IT}"
     elif "mapping values" in said:
-        message = f"has `: ` where no key can be. Check the indentation, and the colon on the line above. {_QUOTE_IT}"
+        message = f"has a stray `: `. Check its indentation, and the colon on the line above. {_QUOTE_IT}"
     elif "simple key" in said:
         message = "is not `key: value`. Put a colon and a space after the key, or indent a continued line."
     elif re.search("alias|anchor|tag|cannot start any token", said):
         message = f"has a value that starts with one of YAML's special characters (* & ! % @ `). {_QUOTE_IT}"
     else:
-        message = "is not valid YAML. Line the keys of a section up, and put quotes around a whole value or none."
+        message = (
+            "is not valid YAML. Line the keys of a section up, and put quotes around a whole value or none."
+        )
     key = re.match(r"\s*([\w.-]+):\s", lines[number])
     return Problem(key[1] if key else "", message, number + 1)
 
 
-def _too_complex(line: int) -> SpecError:
+def _too_complex(line: int | None) -> SpecError:
     limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
     return SpecError([Problem("", f"is past a spec's limits of {limits}. Move data into the workdir.", line)])
 

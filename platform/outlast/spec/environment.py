@@ -41,12 +41,16 @@ def _variable_text(name: object, value: object) -> str:
     if isinstance(value, bool):
         value = str(value).lower()
     if value is None:
-        raise InvalidKey(name, f'has no value. Put the value in quotes, or write `{name}: ""` for an empty one.')
+        raise InvalidKey(
+            name, f'has no value. Put the value in quotes, or write `{name}: ""` for an empty one.'
+        )
     if not isinstance(value, str | int | float | Path):
         raise InvalidKey(name, "must be one value, not a list or a mapping. Put it in quotes.")
     text = str(value)
     if "\0" in text or len(text.encode(errors="replace")) > MAX_VALUE_BYTES:
-        raise InvalidKey(name, f"holds a NUL or is over {MAX_VALUE_BYTES:,} bytes. Ship it as a file instead.")
+        raise InvalidKey(
+            name, f"holds a NUL or is over {MAX_VALUE_BYTES:,} bytes. Ship it as a file instead."
+        )
     if reason := why_reserved(name, text):
         raise InvalidKey(name, reason)
     return text
@@ -65,8 +69,12 @@ def why_reserved(name: str, value: str) -> str | None:
 def parse_requirements(given: object, folder: Path, including: tuple[Path, ...] = ()) -> list[str]:
     """A list of requirements, with each file that it names replaced by that file's lines."""
     items = [str(given)] if isinstance(given, str | Path) else given
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item.strip() for item in items):
-        raise ValueError("must be a list such as `[transformers, datasets>=3]`, or a requirements file's name.")
+    if not isinstance(items, list | tuple) or not all(
+        isinstance(item, str) and item.strip() for item in items
+    ):
+        raise ValueError(
+            "must be a list such as `[transformers, datasets>=3]`, or a requirements file's name."
+        )
     requirements = []
     for item in map(str.strip, items):
         if include := _INCLUDE.fullmatch(item):
@@ -90,7 +98,9 @@ def _read_requirements(path: Path, including: tuple[Path, ...]) -> list[str]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}. Name a file relative to `workdir`.") from None
+        raise ValueError(
+            f"cannot read {path}: {error.strerror}. Name a file relative to `workdir`."
+        ) from None
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in text.replace("\\\n", " ").splitlines()]

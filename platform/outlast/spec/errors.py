@@ -15,7 +15,7 @@ class Problem:
 
 
 class SpecError(ValueError):
-    """A job cannot be submitted as written. The message has a line for each problem: file, line, key and fix."""
+    """A job cannot be submitted as written. For each problem the message gives file, line, key and fix."""
 
     def __init__(self, problems: Iterable[Problem], file: Path | None = None) -> None:
         self.problems = sorted(problems, key=lambda problem: problem.line or 0)

@@ -31,7 +31,8 @@ def rules_in(folder: Path, file: Path | None = None) -> list[Rule]:
     for number, line in enumerate(file.read_text("utf-8-sig", "surrogateescape").split("\n"), 1):
         typed = re.sub(r"(\\.)| +$", r"\1", line)
         pattern = typed.removeprefix("!").removesuffix("/")
-        if not pattern.strip("/") or typed.startswith("#"):
+        escapes_nothing = pattern.replace("\\\\", "").endswith("\\")
+        if not pattern.strip("/") or typed.startswith("#") or escapes_nothing:
             continue
         with suppress(re.error):  # Git passes over a pattern that it cannot read.
             rules.append(

@@ -24,8 +24,24 @@ _TORCHRUN_SWITCHES = {
 }
 _TORCHRUN_OPTIONS = {
     *("nnodes", "nproc_per_node", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "max_restarts"),
-    *("monitor_interval", "start_method", "event_log_handler", "role", "log_dir", "r", "redirects", "t", "tee"),
-    *("local_ranks_filter", "duplicate_stdout_filters", "duplicate_stderr_filters", "node_rank", "master_addr"),
+    *(
+        "monitor_interval",
+        "start_method",
+        "event_log_handler",
+        "role",
+        "log_dir",
+        "r",
+        "redirects",
+        "t",
+        "tee",
+    ),
+    *(
+        "local_ranks_filter",
+        "duplicate_stdout_filters",
+        "duplicate_stderr_filters",
+        "node_rank",
+        "master_addr",
+    ),
     *("master_port", "local_addr", "logs_specs", "numa_binding", "signals_to_handle", "shutdown_timeout"),
 }
 _COUNT_OPTIONS = ("num_processes", "num_gpus", "np", "n", "ntasks")
@@ -58,7 +74,8 @@ class Launch:
         """The fewest and the most ranks that it would start, or None if the line does not say in digits."""
         given = [name for name in ("nproc_per_node", *_COUNT_OPTIONS) if name in self.options]
         per_node = self.options[given[0]] if given else "1"
-        nodes = re.fullmatch(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?", self.options.get("nnodes", "1"))
+        node_count = self.options.get("nnodes") or self.options.get("num_nodes", "1")
+        nodes = re.fullmatch(r"([1-9]\d{0,5})(?::([1-9]\d{0,5}))?", node_count)
         if nodes is None or not re.fullmatch(r"[1-9]\d{0,5}", per_node):
             return None
         fewest, most = int(nodes[1]), int(nodes[2] or nodes[1])
@@ -72,7 +89,9 @@ def is_python(program: str) -> bool:
 def end_of_python_options(argv: list[str]) -> int:
     """The index of the script, or of `-m` or `-c`, in a command that starts with the interpreter."""
     index = 1
-    while index < len(argv) and argv[index].startswith("-") and not re.match(r"-[A-Za-z]*?[mc]|-$", argv[index]):
+    while (
+        index < len(argv) and argv[index].startswith("-") and not re.match(r"-[A-Za-z]*?[mc]|-$", argv[index])
+    ):
         index += 2 if argv[index] in ("-W", "-X") else 1
     return index
 

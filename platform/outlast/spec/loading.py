@@ -65,7 +65,9 @@ def _read_text(file: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SpecError([Problem("", "is not UTF-8 text. Save the file as UTF-8.", line)]) from None
     if len(text) > MAX_SPEC_BYTES:
-        raise SpecError([Problem("", f"is over a spec's limit of {MAX_SPEC_BYTES // 1024} KiB. Is it the right file?")])
+        raise SpecError(
+            [Problem("", f"is over a spec's limit of {MAX_SPEC_BYTES // 1024} KiB. Is it the right file?")]
+        )
     return text
 
 

@@ -62,7 +62,9 @@ def split_line(typed: str) -> ShellLine:
     pieces: list[str] = []
     commands: list[list[Word]] = [[]]
     length, has_operators, has_open_quote = 0, False, False
-    for token in _TOKEN.finditer(re.sub(r"[ \t]\\[ \t]*+\n[ \t]*+", " ", typed.replace("\r\n", "\n").strip())):
+    for token in _TOKEN.finditer(
+        re.sub(r"[ \t]\\[ \t]*+\n[ \t]*+", " ", typed.replace("\r\n", "\n").strip())
+    ):
         piece = token.group()
         match token.lastgroup:
             case "continuation":

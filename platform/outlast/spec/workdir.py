@@ -16,7 +16,9 @@ from outlast.spec.quantities import format_size
 MAX_WORKDIR_BYTES = 256 * 2**20
 MAX_WORKDIR_ENTRIES = 50_000
 
-_HOW_TO_SHRINK = "List data and outputs in .gitignore and read them from shared storage, or name a smaller folder."
+_HOW_TO_SHRINK = (
+    "List data and outputs in .gitignore and read them from shared storage, or name a smaller folder."
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def _output_folders(spec: JobSpec) -> dict[str, str]:
         spec.checkpoint.path: "it is the checkpoint folder",
         spec.checkpoint.resume: "it is the checkpoint to resume from",
     }
-    return {os.path.realpath(path): why for path, why in folders.items() if path not in (None, "latest") and path}
+    return {
+        os.path.realpath(path): why for path, why in folders.items() if path not in (None, "latest") and path
+    }
 
 
 def _walk(selection: Selection, output_folders: dict[str, str]) -> Iterator[Entry]:
