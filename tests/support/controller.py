@@ -50,6 +50,7 @@ class ServedController:
     def start(self):
         self.core = Controller(self.home)
         self.core.nodes = self.nodes
+        self.core.nodes_seen.set()
         self.core.launch = lambda job: self.launched.append((job.run.id, job.run.epoch))
         config = uvicorn.Config(create_app(self.core), log_level="warning", lifespan="off", ws="none")
         self._server, self._loop = uvicorn.Server(config), asyncio.new_event_loop()

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outlast.cli import cluster, explain, jobs
+from outlast.cli import checkpoint, cluster, explain, jobs
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -33,6 +33,7 @@ for command in (
     explain.explain,
 ):
     app.command()(command)
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def run() -> None:

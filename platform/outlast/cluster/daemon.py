@@ -4,6 +4,7 @@ It inherits the controller's listening socket and keeps it open, so while the co
 wait in the socket's queue and the port cannot be lost. It stays single-threaded, because it forks.
 """
 
+import gc
 import logging
 import os
 import select
@@ -123,6 +124,7 @@ class Daemon:
         from outlast.cluster import ray_node
 
         daemon = os.getpid()
+        gc.freeze()  # A collection in the keeper would copy the pages that it shares with the others.
         if pid := os.fork():
             self._keepers[pid] = name
             return

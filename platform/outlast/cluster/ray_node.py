@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import ray.dashboard.optional_deps  # noqa: F401  # Every node imports these as it starts; forks share them.
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -40,7 +41,7 @@ class _Head(Node):
         pass
 
     def start_dashboard(self) -> None:
-        private = Path(self.get_temp_dir_path(), "dashboard")
+        private = Path(self.get_temp_dir_path()).with_name("dashboard")
         # The dashboard asks three clouds' metadata services where it is, unless it finds this file in HOME.
         private.mkdir(exist_ok=True)
         (private / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -81,13 +82,16 @@ def start_worker_node(
 
 
 def _parameters(name: str, temp_dir: Path, **particular: Any) -> RayParams:
+    # Ray opens its folders to everyone, so they go inside ours, which is private.
+    rays = temp_dir / "ray"
     return RayParams(
+        session_name="session",  # Ray's own name for it takes 40 of the 107 bytes of a socket's path.
         node_name=name,
         node_ip_address="127.0.0.1",
-        temp_dir=str(temp_dir),
+        temp_dir=str(rays),
         # Nodes that start together would pick the same socket names.
-        raylet_socket_name=str(temp_dir / f"{name}.raylet"),
-        plasma_store_socket_name=str(temp_dir / f"{name}.store"),
+        raylet_socket_name=str(rays / f"{name}.raylet"),
+        plasma_store_socket_name=str(rays / f"{name}.store"),
         object_store_memory=_OBJECT_STORE_BYTES,
         include_log_monitor=False,  # type: ignore[arg-type]  # Ray declares a str
         node_manager_port=0,

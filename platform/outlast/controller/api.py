@@ -105,6 +105,7 @@ async def remove_agents(core: Core) -> None:
 
 @public.get("/nodes")
 async def nodes(core: Core) -> list[NodeStatus]:
+    await core.wait_for_nodes()
     return core.node_statuses()
 
 
@@ -229,6 +230,7 @@ async def retry(core: Core, job: str, request: Retry) -> JobStatus:
 
 @public.post("/jobs/{job}/resize")
 async def resize(core: Core, job: str, request: Resize) -> JobStatus:
+    await core.wait_for_nodes()
     found = core.jobs.find(job)
     need = need_of(found.spec, found.run.gpus_per_worker)
     room = sum(size.fits(need) for size in core.node_sizes())

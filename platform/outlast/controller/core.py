@@ -16,6 +16,8 @@ from outlast.controller.jobs import Jobs
 from outlast.controller.messages import ClusterStatus, NodeState, NodeStatus
 from outlast.controller.store import Job, Store
 
+_FIRST_LOOK_SECONDS = 15.0
+
 
 class Controller:
     def __init__(self, home: Home) -> None:
@@ -26,6 +28,7 @@ class Controller:
             Store(home.state), plan.mark if plan and not plan.existing_ray else "", self._announce
         )
         self.nodes: dict[str, fleet.Node] = {}
+        self.nodes_seen = asyncio.Event()
         self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
         self.launch: Callable[[Job], None] | None = None
         """Set by the loop once it has seen Ray's nodes. Until then, grants stand as they were stored."""
@@ -81,6 +84,11 @@ class Controller:
                 )
             )
         return sorted(statuses, key=lambda status: (len(status.name), status.name))
+
+    async def wait_for_nodes(self) -> None:
+        """Just after a start no node is known yet, which must not be taken for there being none."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.nodes_seen.wait(), _FIRST_LOOK_SECONDS)
 
     async def wait_for_change(self, job: str, seconds: float) -> None:
         change = self._changes.setdefault(job, asyncio.Event())

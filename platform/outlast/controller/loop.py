@@ -7,6 +7,7 @@ import asyncio
 import ipaddress
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
 from outlast import contract
@@ -61,10 +62,12 @@ class Loop:
         known = self._controller.nodes
         for seen in await asyncio.to_thread(self._ray.nodes):
             if node := known.get(seen.id):
-                node.ray = seen
-            elif seen.total.cpu:
+                # Ray forgets the size of a dead node.
+                node.ray = seen if seen.death is None else replace(seen, total=node.ray.total)
+            elif seen.total.cpu or seen.death is not None:
                 known[seen.id] = Node(seen)
                 self._spawn(self._watch_node(known[seen.id]))
+        self._controller.nodes_seen.set()
 
     async def _watch_node(self, node: Node) -> None:
         id = node.ray.id

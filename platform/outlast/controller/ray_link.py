@@ -28,16 +28,14 @@ class AgentCannotStart(Exception):
 
 
 class AgentAway(Exception):
-    """It may be restarting."""
+    """It is restarting, or its node has gone."""
 
 
 class RayLink:
     """Methods that are not coroutines block on Ray's head: call them from a thread."""
 
     def __init__(self, address: str) -> None:
-        ray.init(
-            address, namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.WARNING
-        )
+        ray.init(address, namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
         self.address: str = ray.get_runtime_context().gcs_address
         self.own_host: str = ray.util.get_node_ip_address()
         self.dashboard: str | None = None
@@ -88,7 +86,7 @@ class RayLink:
         """The raylet's pid, and whether the node is ready for workers."""
         try:
             answer = await agent.heartbeat.remote()
-        except ray.exceptions.ActorUnavailableError as error:
+        except (ray.exceptions.ActorUnavailableError, ray.exceptions.ActorUnschedulableError) as error:
             raise AgentAway from error
         except ray.exceptions.RayError as error:
             raise AgentCannotStart(str(error).strip().splitlines()[-1]) from error
