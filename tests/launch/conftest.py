@@ -37,7 +37,7 @@ class Slot:
             process = self.complete(self.template.spawn(env=env, output_fd=writer))
         finally:
             os.close(writer)
-        return Running(self, process, open(reader))  # noqa: SIM115
+        return Running(self, process, open(reader))
 
     def run(self, **env):
         return self.spawn(**env).finish()

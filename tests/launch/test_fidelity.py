@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ DESCRIBE_SELF = """
         "descriptors": sorted(os.listdir("/proc/self/fd")), "stdin": sys.stdin.read(),
         "handlers": [str(signal.getsignal(number)) for number in range(1, 32)],
         "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), "wakeup": signal.set_wakeup_fd(-1),
-        "threads": threading.active_count(), "is_main_thread": threading.main_thread().native_id == os.getpid(),
+        "threads": threading.active_count(), "own_thread": threading.main_thread().native_id == os.getpid(),
         "buffer": type(sys.stdout.buffer).__name__, "encoding": sys.stdout.encoding,
         "environment": [os.environ.get(name) for name in ("ADDED", "REMOVED", "OMP_NUM_THREADS")],
     }))
@@ -48,7 +49,12 @@ def fresh(workdir):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["train.py", "--lr", "a b"], ["-u", "./tools/../tools/run.py"], ["-m", "tools.run", "-u"], ["-m", "tools"]],
+    [
+        ["train.py", "--lr", "a b"],
+        ["-u", "./tools/../tools/run.py"],
+        ["-m", "tools.run", "-u"],
+        ["-m", "tools"],
+    ],
     ids=" ".join,
 )
 def test_a_script_sees_what_a_new_interpreter_would_show_it(start, write, fresh, arguments):
@@ -84,6 +90,31 @@ def test_a_script_sees_what_a_new_interpreter_would_show_it(start, write, fresh,
 )
 def test_a_script_ends_as_it_would_in_a_new_interpreter(start, fresh, source):
     assert start(source).run() == fresh("train.py")
+
+
+@pytest.mark.parametrize(
+    ("preamble", "printed"),
+    [
+        ("", ""),
+        ("import sys; sys.excepthook = lambda *_: print('own hook')", "own hook\n"),
+        (
+            "import torch.distributed as d\n"
+            "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)",
+            "",
+        ),
+    ],
+    ids=["default hook", "own hook", "torch's hook"],
+)
+def test_an_exception_goes_to_the_worker_instead_of_the_output(start, tmp_path, preamble, printed):
+    with socket.socket(socket.AF_UNIX) as worker:
+        worker.bind(str(tmp_path / "s"))
+        worker.listen()
+        result = start(f"{preamble}\nraise ValueError('a bug')").run(OUTLAST_CONTROL=str(tmp_path / "s"))
+        with worker.accept()[0] as connection, connection.makefile() as messages:
+            report = messages.read()
+
+    assert result == (1, printed)
+    assert "a bug" in report and "train.py" in report and "outlast/launch" not in report
 
 
 def test_a_missing_script_or_module_is_reported_as_python_does(start, fresh):

@@ -10,9 +10,9 @@ import sys
 
 import psutil
 import pytest
-from support.waiting import wait_until
 
 from outlast.launch import NodeTemplate, Template, TemplateLost
+from support.waiting import wait_until
 
 FAMILY = """
     import os, signal, subprocess, time
@@ -111,8 +111,13 @@ def test_a_killed_keeper_costs_only_its_own_process(start):
     assert living(spared) == spared and slot.template.alive
 
 
-def test_a_killed_worker_takes_everything_along(node, write, workdir):
-    write("train.py", FAMILY)
+@pytest.mark.parametrize("while_importing", [False, True])
+def test_a_killed_worker_takes_everything_along(node, write, workdir, tmp_path, while_importing):
+    note = tmp_path / "pids"
+    slow = "import os, subprocess\nchild = subprocess.Popen(['sleep', '600'])\n"
+    slow += f"os.symlink(f'{{os.getpid()}} {{child.pid}}', '{note}')\nchild.wait()"
+    (tmp_path / "slow.py").write_text(slow)
+    write("train.py", "import slow" if while_importing else FAMILY)
     worker = """
         import asyncio, os, sys
         from outlast.launch import Template
@@ -121,19 +126,25 @@ def test_a_killed_worker_takes_everything_along(node, write, workdir):
             template = await Template.start(
                 ["python", "train.py"], cwd=".", env=os.environ, node_template=sys.argv[1]
             )
-            print(template.pid, "torch" in sys.modules, flush=True)
+            assert "torch" not in sys.modules
+            print(template.pid, flush=True)
             await template.spawn(env={}, output_fd=1)
             await asyncio.Event().wait()
 
         asyncio.run(main())
     """
     command = [sys.executable, write("worker.py", worker), node.address]
-    with subprocess.Popen(command, cwd=workdir, stdout=subprocess.PIPE, text=True) as process:
-        template, imported_torch = process.stdout.readline().split()
-        pids = [int(template), *map(int, process.stdout.readline().split())]
-        assert len(living(pids)) == 5 and imported_torch == "False"
+    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    with subprocess.Popen(command, cwd=workdir, env=env, stdout=subprocess.PIPE, text=True) as process:
+        if while_importing:
+            wait_until(note.is_symlink, "the import to begin")
+            pids = [int(word) for word in os.readlink(note).split()]
+        else:
+            pids = [int(word) for word in (process.stdout.readline() + process.stdout.readline()).split()]
+        were_alive = living(pids)
         process.kill()
 
+    assert len(were_alive) == (2 if while_importing else 5)
     wait_until(lambda: not living(pids), "the worker's processes to end")
 
 
@@ -158,7 +169,9 @@ def test_a_template_that_cannot_import_torch_says_why(start, write):
 
 def test_a_cancelled_start_leaves_nothing(complete, node, write, workdir, tmp_path):
     note = tmp_path / "pid"
-    (tmp_path / "slow.py").write_text(f"import os, time; os.symlink(str(os.getpid()), '{note}'); time.sleep(600)")
+    (tmp_path / "slow.py").write_text(
+        f"import os, time; os.symlink(str(os.getpid()), '{note}'); time.sleep(600)"
+    )
     write("train.py", "import slow")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
 

@@ -31,7 +31,9 @@ def socket_name(address: str) -> str:
 
 def is_same_user(channel: socket.socket) -> bool:
     credentials = struct.Struct("iII")
-    _, uid, _ = credentials.unpack(channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
+    _, uid, _ = credentials.unpack(
+        channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    )
     return uid == os.geteuid()
 
 

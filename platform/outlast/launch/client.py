@@ -87,7 +87,9 @@ class _Server:
 
     async def abandon(self) -> None:
         """End one that is still starting, and so is not listening to us."""
-        _signal(self.process, signal.SIGKILL)
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # With whatever an import started.
         with contextlib.suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
         await asyncio.shield(self.watch())
@@ -106,7 +108,9 @@ class NodeTemplate:
         server = _Server.start("run_node_template", env, Path("/"))
         try:
             if (reply := await channel.next_body(server.connection)) is None:
-                raise TemplateLost("The node's template died while importing torch. Its error is logged above.")
+                raise TemplateLost(
+                    "The node's template died while importing torch. Its error is logged above."
+                )
         except BaseException:
             await server.abandon()
             raise
@@ -185,7 +189,7 @@ class Template:
                     server.watch()
                     return cls(server, forked is not None, news["cold_reason"])
                 await server.abandon()
-                if "preloading" in news and unsafe_import is None:
+                if "preloading" in news:
                     unsafe_import = news["preloading"]
                 elif forked:
                     node_template = None

@@ -3,11 +3,14 @@
 Forked children leave these functions by returning, so a script ends through the interpreter's own shutdown.
 """
 
+import contextlib
+import fcntl
 import os
 import shlex
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import psutil
@@ -73,10 +76,11 @@ def _serve_slot(worker: socket.socket, warmth: Warmth, inherited: bool) -> None:
     warmth.adopt(job["env"])
     setproctitle("outlast template")
     slot = _Slot(job, warmth)
-    for statement in slot.imports_to_preload():
-        channel.send(worker, {"preloading": statement})
-        if not warmth.preload(statement):
-            _give_up()
+    with _ending_with(worker):
+        for statement in slot.imports_to_preload():
+            channel.send(worker, {"preloading": statement})
+            if not warmth.preload(statement):
+                _give_up()
     slot.keep_import_output()
     channel.send(worker, {"ready": True, "cold_reason": slot.cold_reason})
 
@@ -99,6 +103,16 @@ def _take_over(job: dict[str, Any], warmth: Warmth) -> bool:
         return False
     sys.path[:] = path
     return True
+
+
+@contextlib.contextmanager
+def _ending_with(worker: socket.socket) -> Iterator[None]:
+    """While imports keep us from watching the socket, the kernel answers its closing with a fatal SIGIO."""
+    flags = fcntl.fcntl(worker, fcntl.F_GETFL)
+    fcntl.fcntl(worker, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(worker, fcntl.F_SETFL, flags | os.O_ASYNC)
+    yield
+    fcntl.fcntl(worker, fcntl.F_SETFL, flags)
 
 
 def _give_up() -> NoReturn:

@@ -8,8 +8,10 @@ import importlib
 import io
 import os
 import sys
+import time
 import weakref
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from pathlib import Path
 
 import psutil
 
@@ -23,7 +25,6 @@ OPTIONAL_MODULES = (
     "multiprocessing.queues",
     "multiprocessing.synchronize",
     "numpy.random",
-    "outlast.trainer",
     "outlast.training",
     "outlast_checkpoint.checkpointer",
 )
@@ -42,6 +43,8 @@ LATE_NAMES = ("OMP_NUM_THREADS", "PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWR
 PER_RANK_PREFIXES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "OUTLAST_CONTROL")
 PER_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
+GLOO_GRACE_MILLISECONDS = 200
+
 
 class Warmth:
     """The imports of this process, and the parts of the environment that shaped them."""
@@ -54,6 +57,7 @@ class Warmth:
 
     def import_torch(self) -> None:
         atexit.register(self._spare_modules_from_teardown)  # Registered first, so it runs last.
+        atexit.register(_let_gloo_finish)
         os.environ["OMP_NUM_THREADS"] = "1"  # Or OpenBLAS starts its threads as it loads.
         with self._importing():
             for name in REQUIRED_MODULES:
@@ -65,7 +69,7 @@ class Warmth:
 
     def preload(self, statement: str) -> bool:
         """Run an import. If this returns False, the process is no longer fit to be forked."""
-        known = set(self._read)
+        known, modules = set(self._read), len(sys.modules)
         try:
             with self._importing():
                 exec(statement, {"__name__": "__main__"})
@@ -74,7 +78,7 @@ class Warmth:
         per_rank = any(
             name in PER_RANK_NAMES or name.startswith(PER_RANK_PREFIXES) for name in self._read - known
         )
-        return not (per_rank or _has_started_something())
+        return not (per_rank or (len(sys.modules) != modules and _has_started_something()))
 
     def depends_on(self, name: str) -> bool:
         if name in LATE_NAMES:
@@ -166,6 +170,21 @@ def apply_thread_count() -> None:
     threads = threads or min(psutil.cpu_count(logical=False) or usable, usable)
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
+
+
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to drop a finished collective. Asking too late aborts the process."""
+
+    def is_at_work(task: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return "(pt_gloo_runloop) R" in (task / "stat").read_text()
+        return False
+
+    # One that waits for the GIL looks asleep, so it has to be offered before each look.
+    for _ in range(GLOO_GRACE_MILLISECONDS):
+        time.sleep(0.001)
+        if not any(map(is_at_work, Path("/proc/self/task").iterdir())):
+            return
 
 
 def _skip_native_teardown() -> None:
