@@ -103,7 +103,7 @@ class _Dcp:
             raise CheckpointCorruptError(f"{storage.url}/.metadata cannot be read: {error}") from error
 
     def outline(self) -> tuple[dict[str, Any], dict[int, str]]:
-        """The state with a stand-in of no size for each tensor, and the DCP key of each stand-in by its id."""
+        """The state with a stand-in for each tensor, and the DCP key of each stand-in by its id."""
         flat = {key: self._outline(key, entry) for key, entry in self.entries.items()}
         paths = self._metadata.planner_data
         state = unflatten_state_dict(flat, paths) if paths else flat

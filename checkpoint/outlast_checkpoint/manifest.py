@@ -61,6 +61,8 @@ class Manifest:
     tensors: dict[str, list[Any]]
     shards: list[Shard]
     block_size: int = BLOCK_SIZE
+    folder: str = ""
+    """The name under which it was committed."""
 
     @classmethod
     def assemble(cls, step: int, parts: list[tuple[dict[str, Any], bytes]]) -> "Manifest":
@@ -83,6 +85,7 @@ class Manifest:
             "format": FORMAT,
             "version": VERSION,
             "step": self.step,
+            "folder": self.folder,
             "block_size": self.block_size,
             "state": self.state,
             "tensors": self.tensors,
@@ -102,7 +105,9 @@ class Manifest:
                 "Upgrade outlast"
             )
         shards = [Shard(**shard) for shard in fields["shards"]]
-        return cls(fields["step"], fields["state"], fields["tensors"], shards, fields["block_size"])
+        return cls(
+            fields["step"], fields["state"], fields["tensors"], shards, fields["block_size"], fields["folder"]
+        )
 
     def skeleton_for(self, rank: int) -> dict[str, Any]:
         return self.state | self.shards[rank % len(self.shards)].state

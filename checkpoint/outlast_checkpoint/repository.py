@@ -22,8 +22,6 @@ class Contents(NamedTuple):
 def scan(storage: Storage) -> Contents:
     """The URL may also be that of one checkpoint's own folder."""
     names = storage.list()
-    if FILE_NAME in names and (itself := Checkpoint.parse(posixpath.basename(storage.url))):
-        return Contents([replace(itself, url=storage.url, size=sum(names.values()))], [])
     found = [checkpoint for name in names if (checkpoint := Checkpoint.parse(name))]
     with ThreadPoolExecutor(LISTINGS_AT_ONCE) as pool:
         listings = list(pool.map(lambda checkpoint: storage.list(checkpoint.folder), found))
@@ -33,22 +31,21 @@ def scan(storage: Storage) -> Contents:
             checkpoint, url=posixpath.join(storage.url, checkpoint.folder), size=sum(files.values())
         )
         (contents.committed if FILE_NAME in files else contents.uncommitted).append(located)
-    if not contents.committed:
-        _refuse_lookalikes(storage, names)
-    return contents
-
-
-def _refuse_lookalikes(storage: Storage, names: dict[str, int]) -> None:
-    """Say so when "no checkpoints" would be a fresh start that nobody wants."""
-    if FILE_NAME in names and shard_name(0) in names:
-        raise CheckpointError(
-            f"{storage.url} holds a checkpoint whose folder was renamed. Its name carries its place in the "
-            "run's history: copy the step-... folder under its own name"
-        )
-    if ".metadata" in names and any(name.endswith(".distcp") for name in names):
+    if FILE_NAME in names and (itself := _own_folder(storage, names)):
+        contents.committed.append(replace(itself, url=storage.url, size=sum(names.values())))
+    if not contents.committed and ".metadata" in names and any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
             f"{storage.url} holds a DCP checkpoint. Convert it with `platform checkpoint import`"
         )
+    return contents
+
+
+def _own_folder(storage: Storage, names: dict[str, int]) -> Checkpoint | None:
+    itself = Checkpoint.parse(posixpath.basename(storage.url))
+    if itself is None and shard_name(0) in names:  # copied under another name
+        where = posixpath.join(storage.url, FILE_NAME)
+        return Checkpoint.parse(Manifest.decode(storage.read(FILE_NAME), where).folder)
+    return itself
 
 
 def path_of(storage: Storage, checkpoint: Checkpoint, name: str) -> str:
@@ -73,7 +70,9 @@ def commit(storage: Storage, checkpoint: Checkpoint, manifest: Manifest) -> None
                 f"Rank {rank} wrote its shard under {storage.url}, but rank 0 cannot see it there. "
                 "The checkpoint path must be one that all nodes share, such as an S3 URL or a network disk"
             )
-    storage.write(path_of(storage, checkpoint, FILE_NAME), manifest.encode())
+    storage.write(
+        path_of(storage, checkpoint, FILE_NAME), replace(manifest, folder=checkpoint.folder).encode()
+    )
 
 
 def tidy(storage: Storage, saved: Checkpoint, keep: int | None, session_began: str) -> None:

@@ -75,7 +75,10 @@ class Save:
         self._report = report
         self._rank, self._step = part.head["rank"], part.head["step"]
         self._keepers = [Address.parse(address) for address in request["keepers"]]
-        self._intent = {"step": self._step, "durable": request["durable"], "table": part.head["table"]}
+        self._intent = {"durable": request["durable"]} | {
+            key: part.head[key] for key in ("url", "step", "table")
+        }
+        self._losses: dict[int, str] = {}
         self._clean_up: Callable[[], None] | None = None
 
     def run(self, open_storage: Callable[[], "Storage"], previous: Board | None) -> None:
@@ -138,7 +141,7 @@ class Save:
 
     def _check_intents(self, intents: list[dict[str, Any]]) -> None:
         for rank, intent in enumerate(intents):
-            for key in ("step", "durable"):
+            for key in ("url", "step", "durable"):
                 if intent[key] != self._intent[key]:
                     raise CheckpointError(
                         f"Rank {rank} called save with {key}={intent[key]} and rank 0 with "
@@ -170,6 +173,8 @@ class Save:
                 channel.send_memory(self._part.memory.fd, 0, self._part.head["size"])
                 channel.reply()
         except (OSError, CheckpointError) as error:
+            if isinstance(error, TimeoutError):
+                self._losses[partner] = str(error)
             return f"Rank {self._rank} could not copy its part to node {self._keepers[partner].node}: {error}"
         return ""
 
@@ -248,6 +253,8 @@ class Save:
             raise self._lost(rank, error) from error
 
     def _connect(self, rank: int) -> Channel:
+        if rank in self._losses:  # or a frozen node would be waited for once in each phase
+            raise ConnectionError(self._losses[rank])
         return Channel.to_remote(
             self._keepers[rank],
             self._token,
@@ -258,4 +265,5 @@ class Save:
         return self._holdings.session != session_of(self._part.snapshot)
 
     def _lost(self, rank: int, error: OSError) -> SaveInterruptedError:
+        self._losses[rank] = str(error)
         return SaveInterruptedError(f"Lost rank {rank}'s keeper on node {self._keepers[rank].node}: {error}")

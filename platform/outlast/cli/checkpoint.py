@@ -1,4 +1,4 @@
-"""`platform checkpoint`: work on stored checkpoints. Needs no cluster, and imports torch only to move tensors."""
+"""`platform checkpoint`. Needs no cluster, and imports torch only to move tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
