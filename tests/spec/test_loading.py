@@ -83,6 +83,7 @@ def test_yaml_python_and_json_agree(folder):
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.rstrip(),
+        lambda text: text.replace("  NOTE: ", "\xa0\xa0NOTE:\xa0").replace("run: ", "run:\xa0"),
         lambda text: f"---\n{text}---\n",
         lambda text: text.replace("\n", " \t\n"),
         lambda text: text.replace("spares: ", "spares:\t"),
@@ -182,6 +183,8 @@ def test_a_requirements_file_is_read_at_load(folder):
         ("retry:\n\tmax: 2", 4, "", "plain spaces"),
         ("workers: {min: 1, max: 2\npriority: 1", 3, "workers", "not closed"),
         ("workers:2\npriority: 1", 3, "", "a space after the key"),
+        ("```", 3, "", "Markdown"),
+        ("checkpoint:\n  path: \u201cs3://bucket\u201d", 4, "checkpoint.path", "typographic"),
         ("---\nname: other", 4, "", "one job in each file"),
     ],
 )

@@ -35,20 +35,20 @@ CODE = re.compile(
     re.VERBOSE,
 )
 CARRIES_ON = re.compile(
-    r"retrying|will retry|retry(?: attempt)? (?:in|#?\d)|trying again|skipping|falling back"
+    r"retrying|will retry|retry loop|retry(?: attempt)? (?:in|#?\d)|trying again|skipping|falling back"
     r"|fall back|ignoring|continuing|resuming|recovered|succeeded|non-?fatal|backing off|reconnecting"
 )
 ASIDE = re.compile(r"[Ww]arning:|(?<![=\w])(?:WARNING|INFO|DEBUG|(?<!NCCL )WARN)\b|^\[?[WI]\d{3,4} ")
 _COUNTER = re.compile(
     r"\b(?:global_step|step|iter|iteration|epoch|batch|loss)\b['\"]?[ :=\[]++(\d[\d.]*+)|\| *+(\d++)/\d++ \["
 )
-_NOT_A_NEW_STEP = re.compile(r"\berror|fail|fatal|exception|wandb:|\blast |\bsav|checkpoint|resum|\bat step")
+_NOT_A_NEW_STEP = re.compile(r" (?:error|fail|fatal|exception|wandb:|last |sav|checkpoint|resum|at step)")
 
 
 def counters_in(lowered: str) -> list[tuple[str, str]]:
     """The numbers by which a line reports progress; none if it is another sort of line."""
     counters = _COUNTER.findall(lowered)
-    return [] if counters and _NOT_A_NEW_STEP.search(lowered) else counters
+    return [] if counters and _NOT_A_NEW_STEP.search(" " + lowered.replace("[", " ")) else counters
 
 
 def find_exception(text: str) -> re.Match[str] | None:

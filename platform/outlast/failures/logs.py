@@ -18,7 +18,7 @@ _FAULTY_HARDWARE_CAN_CAUSE = {
 }
 _NOTICES = {"preempted", "node_lost"}
 _OUTAGES = {"network", "service_unavailable", "storage_transient", "port_in_use"}
-_RETRIES_RAN_OUT = re.compile(r"retr(?:y|ies)|attempts|giving up|gave up", re.IGNORECASE)
+_RETRIES_RAN_OUT = re.compile(r"retr(?:y|ies)|attempts|giving up|gave up|timed out", re.IGNORECASE)
 _SETTING_UP = re.compile(r"in (?:init_process_group|_verify_param_shape_across_processes)\b")
 
 
@@ -62,7 +62,7 @@ def _in_context(finding: Finding, reading: LogReading, traceback: str) -> Verdic
     elif kind == "fabric_timeout" and _SETTING_UP.search(traceback):
         kind = "collective_error"  # A link that has never carried anything may only be set up wrongly.
     elif (
-        kind == "exception"
+        kind in ("exception", "timeout")
         and reading.retried
         and not finding.is_bug
         and _RETRIES_RAN_OUT.search(finding.evidence)
@@ -105,7 +105,8 @@ def _first_unclear(clues: list[Clue]) -> Clue:
 def _supersedes(later: Clue, earlier: Clue) -> bool:
     """Whether a later cause shows that an earlier one was survived."""
     if earlier.finding.kind in _NOTICES:
-        return later.finding.is_bug and not earlier.traceback
+        # `Reason: Evicted` comes before the message that says why.
+        return (later.finding.is_bug or later.finding.kind == "disk_full") and not earlier.traceback
     if earlier.traceback and earlier.writer and later.writer:
         # A process dies of its last traceback, and the first process to die takes the others with it.
         return later.writer == earlier.writer and later.writer.isdigit() and bool(later.traceback)

@@ -5,6 +5,8 @@ import re
 from functools import cache
 
 _WORD = re.compile(r"[a-z0-9_]+")
+# Splitting through this table is several times faster than through _WORD, and every line of a log is split.
+_ONLY_WORDS = bytes(code if _WORD.match(chr(code)) else ord(" ") for code in range(256))
 _PATH = re.compile(r"""'[\w.:~]*+/[^']*+'|"[\w.:~]*+/[^"]*+"|(?<![^\s(=])(?:\w++:/|\.\.?)?/\S++""")
 _TELLING_PATH = re.compile(r"gloo/|shm\b|/torch_|googleapis")
 
@@ -38,8 +40,11 @@ def _compiled(phrase: str) -> re.Pattern[str]:
 def kinds_in(text: str) -> list[str]:
     """The kinds of failure that the text speaks of, the most precise first."""
     text = text.lower()
-    if "/" in text:  # People name their files anything.
-        text = _PATH.sub(lambda path: path[0] if _TELLING_PATH.search(path[0]) else "_", text)
     index = _phrases_by_first_word()
-    candidates = sorted(entry for word in index.keys() & _WORD.findall(text) for entry in index[word])
+    first_words = index.keys() & text.encode(errors="replace").translate(_ONLY_WORDS).decode().split()
+    if not first_words:
+        return []
+    # People name their files anything.
+    text = _PATH.sub(lambda path: path[0] if _TELLING_PATH.search(path[0]) else "_", text)
+    candidates = sorted(entry for word in first_words for entry in index[word])
     return [kind for _, phrase, kind in candidates if _compiled(phrase).search(text)]

@@ -18,6 +18,8 @@ MAX_VALUES = 20_000
 _LOADER = yaml.CSafeLoader  # Unlike the pure-Python one, it allows a tab after a key or at the end of a line.
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _QUOTE_IT = "If this is part of a value, put the value in quotes."
+# Text copied from a web page has no-break spaces, which YAML would take for part of a key.
+_LAYOUT = re.compile(r"^[ \xa0]*+(?:[\w.-]++:[ \xa0]++)?", re.MULTILINE)
 
 KeyPath = tuple[str, ...]
 
@@ -33,6 +35,7 @@ class Document:
 
 
 def read_document(text: str) -> Document:
+    text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     try:
         _check_nesting(text)
         roots = [root for root in yaml.compose_all(text, _LOADER) if root.value != ""]
@@ -74,6 +77,8 @@ class _Reader:
             return self._read_mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, (*path, str(at)), depth + 1) for at, item in enumerate(node.value)]
+        if not getattr(node, "style", None) and re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", node.value):
+            raise _refusal(path, node, 'is in typographic quotes, which would stay in it. Retype them as ".')
         keeps_text = len(path) > 1 and path[0] in ("env", "run") and node.value != ""
         return None if node.tag == _STANDARD_TAG + "null" and not keeps_text else node.value
 
@@ -109,6 +114,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
     number = min(mark.line if mark else 0, len(lines) - 1)
     if re.match(r" *[^\S ]", lines[number]):
         message = "is indented with a tab or an unusual space, which YAML does not allow. Use plain spaces."
+    elif lines[number].startswith("```"):
+        message = "is a Markdown fence, not YAML. Remove it and the one that closes it."
     elif "escape" in said or "hexdecimal" in said:
         message = "has a backslash inside double quotes. Use single quotes."
     elif is_unclosed:

@@ -96,7 +96,7 @@ def end_of_python_options(argv: list[str]) -> int:
     return index
 
 
-def find_launch(command: list[Word]) -> Launch | None:
+def find_launch(command: list[Word], *, nested: bool = False) -> Launch | None:
     """The launcher that a single command runs, looking through `VAR=value`, `uv run` and the like."""
     wrapped = False
     for index, word in enumerate(command):
@@ -104,14 +104,14 @@ def find_launch(command: list[Word]) -> Launch | None:
             continue
         program = PurePosixPath(word.value).name
         if program in _LAUNCHER_PROGRAMS or program == "accelerate" or is_python(program):
-            return _read_launch(command[index:])
+            return _read_launch(command[index:], nested)
         wrapped |= program in _WRAPPERS
         if not wrapped or program in _PACKAGE_COMMANDS or program.endswith((".py", ".sh")):
             break
     return None
 
 
-def _read_launch(words: list[Word]) -> Launch | None:
+def _read_launch(words: list[Word], nested: bool) -> Launch | None:
     values = [word.value for word in words]
     launcher, interpreter, start = PurePosixPath(values[0]).name, ["python"], 1
     if is_python(launcher):
@@ -127,7 +127,7 @@ def _read_launch(words: list[Word]) -> Launch | None:
     options, script_at = _read_options(values, start, is_torch="torch" in launcher)
     script = words[script_at:]
     if "no_python" in options or launcher in ("horovodrun", "mpirun", "mpiexec", "srun"):
-        if inner := find_launch(script):
+        if not nested and (inner := find_launch(script, nested=True)):
             return replace(inner, launcher=launcher, words=words[:script_at] + inner.words)
         interpreter = []
     elif "m" in options or "module" in options:

@@ -69,6 +69,8 @@ def split_line(typed: str) -> ShellLine:
         match token.lastgroup:
             case "continuation":
                 piece = ""
+            case "space" if not piece.isascii():
+                piece = " "  # A no-break space from a web page, which bash would take for a letter.
             case "operator":
                 has_operators |= piece != "\n"
                 commands.append([])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outlast.spec.errors import Problem, SpecError
-from outlast.spec.gitignore import Rule, ignoring_rule, rules_above, rules_in
+from outlast.spec.gitignore import IgnoreFile, ignore_file_in, ignore_files_above, ignoring_rule
 from outlast.spec.models import JobSpec
 from outlast.spec.quantities import format_size
 
@@ -63,18 +63,18 @@ def _output_folders(spec: JobSpec) -> dict[str, str]:
         spec.checkpoint.path: "it is the checkpoint folder",
         spec.checkpoint.resume: "it is the checkpoint to resume from",
     }
-    return {
-        os.path.realpath(path): why for path, why in folders.items() if path not in (None, "latest") and path
-    }
+    return {os.path.realpath(path): why for path, why in folders.items() if path and path != "latest"}
 
 
 def _walk(selection: Selection, output_folders: dict[str, str]) -> Iterator[Entry]:
     root = selection.root
     # Each folder comes with the rules above it and the real folders that lead to it, which reveal a cycle.
-    pending: list[tuple[Path, list[Rule], tuple[Path, ...]]] = [(root, rules_above(root), (root,))]
+    pending: list[tuple[Path, list[IgnoreFile], tuple[Path, ...]]] = [
+        (root, ignore_files_above(root), (root,))
+    ]
     while pending:
         folder, rules, trail = pending.pop()
-        rules = rules + rules_in(folder)
+        rules = rules + ignore_file_in(folder)
         prefix = "" if folder == root else f"{folder.relative_to(root)}/"
         with os.scandir(folder) as children:
             for child in children:
@@ -99,11 +99,11 @@ def _walk(selection: Selection, output_folders: dict[str, str]) -> Iterator[Entr
                     selection.left_out[name] = "it is not a regular file"
 
 
-def _why_left_out(child: os.DirEntry[str], rules: list[Rule], is_folder: bool) -> str | None:
+def _why_left_out(child: os.DirEntry[str], rules: list[IgnoreFile], is_folder: bool) -> str | None:
     if child.name in (".git", "__pycache__"):
         return f"{child.name} is never shipped"
     if rule := ignoring_rule(rules, child.path, is_folder=is_folder):
-        return f"it is ignored by {rule.origin}"
+        return f"it is ignored by {rule}"
     if is_folder and any(os.path.exists(f"{child.path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
         return "it is a virtual environment"
     return None
