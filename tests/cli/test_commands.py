@@ -199,6 +199,7 @@ def test_a_bad_spec_and_a_dry_run_start_nothing(platform):
         (["status"], {"PLATFORM_TOKEN": ""}, 1, "needs a token"),
         (["status"], {"PLATFORM_ADDRESS": "ray://:x"}, 2, "not a controller's address"),
         (["up", "--ray", "auto", "--nodes", "2"], {}, 2, "cannot go with --ray"),
+        (["up", "--ray", "http://127.0.0.1:8265"], {}, 2, "HOST:PORT"),
         (["up", "--host", "0.0.0.0"], {}, 2, "loopback only"),
         (["explain", "missing.log"], {}, 2, "Cannot read missing.log"),
     ],
@@ -213,6 +214,13 @@ def test_a_port_in_use_is_named(platform):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, err = platform.run("up", "--port", taken.getsockname()[1])
     assert code == 1 and "already in use" in err
+
+
+def test_a_ray_cluster_that_is_not_there_is_named(platform):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        code, _, err = platform.run("up", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert code == 1 and "No Ray head answers" in err
 
 
 def test_explain_needs_no_cluster(platform, tmp_path):

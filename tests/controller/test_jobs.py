@@ -113,6 +113,13 @@ def test_a_node_on_which_a_job_lost_contact_gets_nothing_new(served):
     assert served.supervisor(served.submit(workers={"max": 3}).id).assignment.directive.slots == {"c": 1}
 
 
+def test_a_new_worker_is_not_mistaken_for_what_another_user_of_ray_holds(served):
+    change_node(served, "a", total=Amount(cpu=2), used=Amount(cpu=1))
+    supervisor = served.supervisor(served.submit(workers={"max": 4}).id)
+    slots = supervisor.assignment.directive.slots
+    assert supervisor.report(held=slots).slots == slots == {"a": 1, "b": 1, "c": 1}
+
+
 def test_resize(served):
     job = served.submit(workers={"min": 2, "max": 3})
     supervisor = served.supervisor(job.id)

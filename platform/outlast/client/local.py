@@ -45,8 +45,6 @@ def up(
         raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
     if host and not ray:
         raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
-    if ray and "://" in ray:
-        raise Refused(f"--ray takes the head's address as `ray start --address` does, or `auto`; not {ray}.")
     with _locked(home), closing(LocalConnection(home)) as connection:
         plan = home.running_plan()
         fresh = plan is None
@@ -54,6 +52,8 @@ def up(
             # Supervisors that outlived an earlier controller know its port.
             earlier = home.plan()
             port = port or (earlier.port if earlier and ray and earlier.existing_ray == ray else 0)
+            if ray:
+                _check_ray_answers(ray)
             address = socket.gethostbyname(host or "127.0.0.1")
             plan = lifecycle.start(home, existing_ray=ray, host=address, port=port)
         elif (ray and ray != plan.existing_ray) or (plan.existing_ray and (nodes or cpus)):
@@ -74,6 +74,19 @@ def up(
             if fresh:
                 lifecycle.stop(home)
             raise
+
+
+def _check_ray_answers(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16) or "/" in host:
+        raise Refused(f"--ray takes `auto` or the head's HOST:PORT, such as 10.0.0.5:6379; not {address}.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise ClusterUnavailable(f"No Ray head answers at {address}: {error}.") from error
 
 
 def start_automatic(home: Home) -> ClusterPlan:
@@ -139,6 +152,7 @@ def down(home: Home) -> tuple[bool, list[str]]:
         with suppress(ClientError, OSError):
             if plan and plan.existing_ray and not was_running:
                 # Jobs and agents on someone else's cluster outlive their controller. A new one ends them.
+                _check_ray_answers(plan.existing_ray)
                 lifecycle.start(home, existing_ray=plan.existing_ray, host=plan.host, port=plan.port)
                 _await_nodes(connection, plan, lambda alive: [])
             if plan and home.daemon_is_alive():

@@ -79,6 +79,7 @@ class Controller:
                     reason=reason,
                     pid=node.raylet_pid,
                     cpus=node.ray.total.cpu,
+                    cpus_in_use=node.ray.used.cpu,
                     gpus=node.ray.total.gpu,
                     workers=workers[id],
                 )

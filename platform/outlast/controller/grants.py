@@ -51,6 +51,8 @@ class Claim:
     admitted: bool = False
     granted: Mapping[str, int] = field(default_factory=dict)
     held: Mapping[str, int] = field(default_factory=dict)
+    unseen: Mapping[str, int] = field(default_factory=dict)
+    """Of those held, the ones so new that `Capacity.used` may not include them."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,8 @@ class _Ledger:
         outsiders = {name: node.used for name, node in nodes.items()}
         for claim in claims:
             for name in claim.held.keys() & nodes.keys():
-                outsiders[name] = outsiders[name].plus(claim.need, -claim.held[name])
+                seen = max(0, claim.held[name] - claim.unseen.get(name, 0))
+                outsiders[name] = outsiders[name].plus(claim.need, -seen)
         self._ours = {
             name: node.total.plus(Amount(*(max(0.0, part) for part in outsiders[name])), -1)
             for name, node in nodes.items()

@@ -1,6 +1,7 @@
 """The life of jobs: everything that changes one, committed before anyone is told. No Ray, and no clock."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from outlast.contract import Assignment, Directive, Report
@@ -10,6 +11,9 @@ from outlast.controller.messages import JobStatus
 from outlast.controller.store import Job, Run, Store
 from outlast.records import Event, Failure, JobState, TimeSpent
 from outlast.spec import JobSpec
+
+_RAY_LAG_SECONDS = 1.0
+"""How long a new worker may take to show in Ray's account of its node."""
 
 
 class Refused(Exception):
@@ -160,6 +164,8 @@ class Jobs:
         held = {node: count for node, count in report.held.items() if count}
         changed = (held, report.useful_workers) != (run.held, run.useful_workers)
         run.sequence, run.progress, run.accounted_until = report.sequence, report.progress, now
+        if added := Counter(held) - Counter(run.held):
+            run.newly_held, run.newly_held_at = dict(added + Counter(_unseen(run, now))), now
         run.held, run.useful_workers = held, report.useful_workers
         if (report.progress.step or 0) > run.furthest_step:
             run.furthest_step, run.deaths_in_a_row = report.progress.step or 0, 0
@@ -181,7 +187,7 @@ class Jobs:
         for job in queue:
             if job.spec.resources.gpu == "auto" and job.run.epoch == 0:
                 job.run.gpus_per_worker = int(has_gpus)
-        grants = grant([_claim(job) for job in queue], nodes)
+        grants = grant([_claim(job, now) for job in queue], nodes)
         for job in queue:
             self._record_grant(job, grants[job.run.id], present, now)
         admitted = [job for job in queue if not job.run.supervised and not job.run.shortfall]
@@ -279,12 +285,17 @@ def need_of(spec: JobSpec, gpus: int) -> Amount:
     return Amount(spec.resources.cpu, gpus, spec.resources.memory or 0)
 
 
-def _claim(job: Job) -> Claim:
+def _unseen(run: Run, now: float) -> dict[str, int]:
+    return run.newly_held if now - run.newly_held_at < _RAY_LAG_SECONDS else {}
+
+
+def _claim(job: Job, now: float) -> Claim:
     run = job.run
     fewest, most = job.worker_range
     useful = max(fewest, min(most, run.useful_workers or most))
     need = need_of(job.spec, run.gpus_per_worker)
-    return Claim(run.id, need, fewest, useful + job.spec.spares, run.admitted, run.slots, run.held)
+    most = useful + job.spec.spares
+    return Claim(run.id, need, fewest, most, run.admitted, run.slots, run.held, _unseen(run, now))
 
 
 def _time_spent(run: Run, now: float) -> TimeSpent:

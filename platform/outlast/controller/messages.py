@@ -63,6 +63,8 @@ class NodeStatus(BaseModel):
     pid: int | None
     """The raylet's."""
     cpus: float
+    cpus_in_use: float
+    """By anyone, in Ray's account."""
     gpus: float
     workers: int
     """Slots granted to jobs."""

@@ -75,6 +75,8 @@ class Run(BaseModel):
     admitted: bool = False
     slots: dict[str, int] = {}
     held: dict[str, int] = {}
+    newly_held: dict[str, int] = {}
+    newly_held_at: float = 0.0
     shortfall: str = ""
     nodes_used: list[str] = []
     lost_nodes: list[str] = []

@@ -1,0 +1,74 @@
+"""`platform up --ray`, on a Ray cluster that the platform neither started nor may stop."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from outlast.cluster.home import Home
+from support.cluster import Cluster
+from support.waiting import wait_until
+
+# Borrows only the platform's way of keeping Ray on loopback and away from cloud metadata.
+RAY = """
+import os, sys
+from pathlib import Path
+from outlast.cluster import ray_node
+from outlast.cluster.home import NodeOrder
+
+def start():
+    home = os.environ["HOME"]
+    head = ray_node.start_head(temp_dir, lambda address: None)
+    os.environ["HOME"] = home
+    ray_node.start_worker_node(NodeOrder(name="theirs", cpus=1), [], 2**30, temp_dir, head.gcs_address)
+    print(head.gcs_address, flush=True)
+    return head
+
+temp_dir = Path(os.environ["RAY_TMPDIR"])
+ray_node.keep(start, os.getppid(), temp_dir)
+"""
+
+
+@pytest.fixture
+def their_ray():
+    with Cluster(nodes=0) as cluster:
+        cluster.env |= {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_TMPDIR": str(cluster.folder),
+        }
+        with subprocess.Popen(
+            [sys.executable, "-c", RAY], env=cluster.env, stdout=subprocess.PIPE, text=True
+        ) as ray:
+            try:
+                yield cluster, ray.stdout.readline().strip(), psutil.Process(ray.pid)
+            finally:
+                ray.terminate()
+
+
+def test_jobs_outlive_the_controllers_daemon_and_down_leaves_only_ray(their_ray, waiter):
+    cluster, address, ray = their_ray
+    refused = cluster.run("up", "--ray", address, env=cluster.env | {"RAY_AUTH_TOKEN": "wrong"}, check=False)
+    assert refused.returncode == 1 and "Cannot join the Ray cluster" in refused.stderr
+
+    first = cluster.json("up", "--ray", address)
+    assert [(node["name"], node["state"]) for node in first["nodes"]] == [("theirs", "HEALTHY")]
+    assert "already runs" in cluster.run("up", "--nodes", 2, check=False).stderr
+    job = cluster.client.submit(waiter.spec())
+    (worker,) = wait_until(lambda: job.status().workers, "the job to run")
+
+    os.kill(Home(cluster.home).plan().daemon_pid, signal.SIGKILL)
+    assert f"platform up --ray {address}" in cluster.run("status", check=False).stderr
+    assert cluster.json("up", "--ray", address)["address"] == first["address"]
+    assert job.status().workers == [worker]
+
+    assert cluster.json("down")["cancelled"] == [job.id]
+    raylet = psutil.Process(first["nodes"][0]["pid"])
+    wait_until(
+        lambda: not any("NodeAgent" in child.name() for child in raylet.children()), "the agent to end"
+    )
+    assert ray.is_running() and not psutil.pid_exists(worker.pid)
