@@ -5,7 +5,7 @@ import os
 import sys
 
 # Ray would hold back a broken connection to a worker for a second, hoping to learn why it broke.
-os.environ.setdefault("RAY_timeout_ms_task_wait_for_death_info", "0")  # noqa: SIM112
+os.environ.setdefault("RAY_timeout_ms_task_wait_for_death_info", "0")
 
 from outlast.records import JobState
 from outlast.supervisor.service import supervise

@@ -56,7 +56,9 @@ class Coordinator:
         if slot.id not in self.roster.slots:
             return
         member = slot.trainer if slot.trainer in self.roster.members else None
-        incident = Incident(verdict_for(trouble.kind, trouble.evidence), slot.node, member, undetected_s=trouble.seconds)
+        incident = Incident(
+            verdict_for(trouble.kind, trouble.evidence), slot.node, member, undetected_s=trouble.seconds
+        )
         if trouble.kind == "node_lost":
             self.roster.shun(slot.node, now)
         if not any(other.node == slot.node and other is not slot for other in self.roster.slots.values()):
@@ -114,7 +116,10 @@ class Coordinator:
                 complaint = Exited(None, log_tail=f"RuntimeError: {news.error}")
                 self._suspect(trainer, complaint, blame(trainer, "peer_lost", news.error), now)
             case Frozen():
-                self._fail(blame(trainer, "frozen", f"it has been stopped for {news.seconds:.1f} s", news.seconds), now)
+                self._fail(
+                    blame(trainer, "frozen", f"it has been stopped for {news.seconds:.1f} s", news.seconds),
+                    now,
+                )
             case Exited():
                 self._exited(trainer, news, now)
 
@@ -149,7 +154,9 @@ class Coordinator:
             self.roster.kill(trainer, now)
         elif trainer.ready:
             trainer.retiring_since = now
-            self.journal.note(now, "preemption_notice", f"{trainer} received SIGTERM, and leaves after this step.")
+            self.journal.note(
+                now, "preemption_notice", f"{trainer} received SIGTERM, and leaves after this step."
+            )
 
     def _check_stranded(self, trainer: Trainer, now: float) -> None:
         """A script's own collective does not end when a peer goes silent, and keeps it from hearing orders."""
@@ -175,10 +182,16 @@ class Coordinator:
                 self._fail(blame(trainer, "silent_corruption", finding.evidence), now)
         else:
             (trainer,) = accused
-            has_spare = any(each.ready and each.slot.strikes <= trainer.slot.strikes for each in self.roster.newcomers)
+            has_spare = any(
+                each.ready and each.slot.strikes <= trainer.slot.strikes for each in self.roster.newcomers
+            )
             # Once a new process in the same slot has proved no faster, only going elsewhere or without can help.
-            pays = finding.kind == "a_drag" or (finding.kind == "too_slow" and (has_spare or not trainer.slot.strikes))
-            cannot_be_spared = trainer.slot.strikes > 0 and not has_spare and len(members) <= self.group.fewest
+            pays = finding.kind == "a_drag" or (
+                finding.kind == "too_slow" and (has_spare or not trainer.slot.strikes)
+            )
+            cannot_be_spared = (
+                trainer.slot.strikes > 0 and not has_spare and len(members) <= self.group.fewest
+            )
             if is_replaced := pays and not cannot_be_spared:
                 self._strike(trainer.slot, now, may_bench=finding.kind == "a_drag")
                 trainer.retiring_since = now
@@ -219,7 +232,12 @@ class Coordinator:
     def _doubt_checkpoint(self) -> None:
         """The last attempt that the job will get tries the checkpoint before the one that it keeps dying on."""
         loop, journal = self.group.loop, self.journal
-        if loop and loop.step and loop.step == journal.progress.step and journal.history.ambiguous_in_a_row >= 2:
+        if (
+            loop
+            and loop.step
+            and loop.step == journal.progress.step
+            and journal.history.ambiguous_in_a_row >= 2
+        ):
             self.group.restore_before = loop.step
 
     def _end(self, outcome: JobState, now: float) -> None:
@@ -271,9 +289,12 @@ class Coordinator:
         pulses = [_as_of(member.pulse, now - (member.pulse_at or now)) for member in members]
         longest_step_s = self.journal.longest_step_s if self.group.loop and not members[0].finished else None
         if stuck := find_stuck(pulses, self._hang_timeout, longest_step_s):
-            for trainer in [members[rank] for rank in stuck.ranks] or [None]:
+            culprits: list[Trainer | None] = [members[rank] for rank in stuck.ranks]
+            for trainer in culprits or [None]:
                 node = trainer.slot.node if trainer else None
-                self._fail(Incident(stuck.verdict, node, trainer, stuck.stacks, stuck.seconds), now, STACK_SIGNAL)
+                self._fail(
+                    Incident(stuck.verdict, node, trainer, stuck.stacks, stuck.seconds), now, STACK_SIGNAL
+                )
 
     def _release_slots(self, now: float) -> None:
         flush_s = FLUSH_S if self.outcome in (None, JobState.SUCCEEDED) else FLUSH_AFTER_STOP_S

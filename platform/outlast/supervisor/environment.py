@@ -21,7 +21,9 @@ def of_job(assignment: Assignment) -> dict[str, str]:
     }
 
 
-def of_ranks(slots: Sequence[Slot], assignment: Assignment, store: tuple[str, int], restarts: int) -> list[dict[str, str]]:
+def of_ranks(
+    slots: Sequence[Slot], assignment: Assignment, store: tuple[str, int], restarts: int
+) -> list[dict[str, str]]:
     """For each of `slots`, which are in the order of their ranks."""
     by_node: dict[str, list[Slot]] = {}
     for slot in slots:

@@ -41,12 +41,14 @@ class Fleet:
         self._code = code
         self._worker_class = ray.remote(Worker)
         spec = assignment.spec
-        self._setup = Setup(assignment.job_id, spec.argv, environment.of_job(assignment), secrets.token_hex(16))
+        self._setup = Setup(
+            assignment.job_id, spec.argv, environment.of_job(assignment), secrets.token_hex(16)
+        )
         self._settings = LoopSettings(
             epoch=epoch,
             keep=spec.checkpoint.keep,
-            every_seconds=spec.checkpoint.every_seconds,
-            every_steps=spec.checkpoint.every_steps,
+            every_seconds=spec.checkpoint.every.every_seconds,
+            every_steps=spec.checkpoint.every.every_steps,
             resume_from=assignment.resume_from,
             uses_gpu=assignment.gpus_per_worker > 0,
         )
@@ -85,7 +87,9 @@ class Fleet:
         for slot in list(self._heard_at):
             self._heard_at[slot] += own_delay_s
             if (silent_s := now - self._heard_at[slot]) > SILENCE_S:
-                self._lose(slot, Trouble("node_lost", f"its worker has not answered for {silent_s:.0f} s", silent_s))
+                self._lose(
+                    slot, Trouble("node_lost", f"its worker has not answered for {silent_s:.0f} s", silent_s)
+                )
 
     def _create_worker(self, slot: Slot) -> Any:
         spec = self._assignment.spec
@@ -129,8 +133,8 @@ class Fleet:
                 self._lose(slot, news)
             elif trainer and slot.id in self._coordinator.roster.slots:
                 if isinstance(news, Exited) and news.exception and news.exit_code is None:
-                    lines = news.exception["traceback"].splitlines()
-                    output.append(LogLines(rank=trainer.rank, lines=lines, traceback=True))
+                    raised = news.exception["traceback"].splitlines()
+                    output.append(LogLines(rank=trainer.rank, lines=raised, traceback=True))
                 self._coordinator.hear(trainer, news, now - age_s)
         self._on_news()
         for lines in output:
@@ -149,7 +153,9 @@ class Fleet:
         if flush_s is not None:
             with suppress(RayError, TimeoutError):
                 mark = self._shared_path.mark if self._coordinator.outcome else None
-                await self._deliver(slot, await asyncio.wait_for(worker.close.remote(flush_s, mark), flush_s + SILENCE_S))
+                await self._deliver(
+                    slot, await asyncio.wait_for(worker.close.remote(flush_s, mark), flush_s + SILENCE_S)
+                )
         ray.kill(worker)
         del self._workers[slot]
         self._on_news()
@@ -170,9 +176,17 @@ class Fleet:
             former.close_store.remote()
         self._store = (host, port)
         slots = [member.slot for member in form.members]
-        others = [slot for slot in self._coordinator.roster.slots.values() if slot.facts and slot not in slots]
+        others = [
+            slot for slot in self._coordinator.roster.slots.values() if slot.facts and slot not in slots
+        ]
         membership = Membership(
-            form.generation, 0, len(slots), *self._store_address(), form.purpose, _keepers(slots), _keepers(others)
+            form.generation,
+            0,
+            len(slots),
+            *self._store_address(),
+            form.purpose,
+            _keepers(slots),
+            _keepers(others),
         )
         environments = self._environments(slots, form.restore_before) if form.founding else []
         for rank, member in enumerate(form.members):
@@ -196,7 +210,9 @@ class Fleet:
         restarts = self._coordinator.journal.progress.restarts
         environments = environment.of_ranks(slots, self._assignment, self._store_address(), restarts)
         for variables, keeper in zip(environments, _keepers(slots), strict=True):
-            variables[SETTINGS_VARIABLE] = replace(self._settings, keeper=keeper, restore_before=restore_before).encode()
+            variables[SETTINGS_VARIABLE] = replace(
+                self._settings, keeper=keeper, restore_before=restore_before
+            ).encode()
         return environments
 
     def _keep(self, work: Coroutine[Any, Any, None]) -> None:
@@ -226,6 +242,9 @@ def _trouble(error: RayError) -> Trouble:
         return Trouble(verdict.kind, verdict.evidence)
     if isinstance(error, ActorDiedError) and error.preempted:
         return Trouble("preempted", "the node was taken back")
-    if isinstance(error, ActorDiedError) and "node" not in text.rpartition("The actor is dead because")[2].lower():
+    if (
+        isinstance(error, ActorDiedError)
+        and "node" not in text.rpartition("The actor is dead because")[2].lower()
+    ):
         return Trouble("worker_lost", "its worker process has died")
     return Trouble("node_lost", "the connection to its worker is gone")

@@ -149,14 +149,23 @@ class Group:
             member.settled, member.broken, member.paused, member.handed_over = False, False, None, None
             if purpose != "hand_over":
                 member.rank, member.leads = rank, rank == 0
-        self._roster.actions.append(Form(self.generation, purpose, tuple(members), founding, self.restore_before))
-        phase = Phase.HANDING_OVER if purpose == "hand_over" else Phase.RUNNING if founding else Phase.REGROUPING
+        self._roster.actions.append(
+            Form(self.generation, purpose, tuple(members), founding, self.restore_before)
+        )
+        phase = (
+            Phase.HANDING_OVER if purpose == "hand_over" else Phase.RUNNING if founding else Phase.REGROUPING
+        )
         self.phase, self.phase_since = phase, now
 
     def _repair(self, now: float) -> None:
         roster = self._roster
         survivors = [member for member in roster.members if member.has_state]
-        if not survivors or self.loop is None or self.loop.sharded or any(each.finished for each in roster.members):
+        if (
+            not survivors
+            or self.loop is None
+            or self.loop.sharded
+            or any(each.finished for each in roster.members)
+        ):
             self.stop(now)
             return
         # One that was still joining may or may not have received the state.
@@ -208,7 +217,11 @@ class Group:
 
     def _is_worth_restarting_to_grow(self, now: float) -> bool:
         roster = self._roster
-        idle = [slot for slot in roster.staying if slot.facts and not (slot.trainer and slot.trainer.rank is not None)]
+        idle = [
+            slot
+            for slot in roster.staying
+            if slot.facts and not (slot.trainer and slot.trainer.rank is not None)
+        ]
         return (
             len(roster.members) < self.most
             and any(roster.is_trusted(slot, now, free_disturbances=0) for slot in idle)

@@ -42,7 +42,8 @@ def find_stuck(
         late = [
             rank
             for rank in absent
-            if min(waited.seconds, pulses[rank].stalled_s) > _patience_s(pulses[rank], hang_timeout, longest_step_s)
+            if min(waited.seconds, pulses[rank].stalled_s)
+            > _patience_s(pulses[rank], hang_timeout, longest_step_s)
         ]
         if not late:
             return None
@@ -85,7 +86,12 @@ def _find_mismatch(pulses: Sequence[Pulse], waits: dict[int, Wait]) -> Stuck | N
             clash = _has_not_come(pulses[other], first) and _has_not_come(pulses[one], second)
         if clash:
             evidence = f"rank {one} is in {first.operation} while rank {other} is in {second.operation}"
-            return Stuck(verdict_for("collective_mismatch", evidence), [one], first.seconds, _stacks(pulses, [one, other]))
+            return Stuck(
+                verdict_for("collective_mismatch", evidence),
+                [one],
+                first.seconds,
+                _stacks(pulses, [one, other]),
+            )
     return None
 
 
@@ -97,7 +103,9 @@ def _has_not_come(pulse: Pulse, wait: Wait) -> bool:
 
 def _stacks(pulses: Sequence[Pulse], ranks: Sequence[int]) -> str:
     shown = [rank for rank in ranks[:4] if pulses[rank].stack]
-    return "\n".join(f"Rank {rank} stands at (most recent call last):\n{pulses[rank].stack}" for rank in shown)
+    return "\n".join(
+        f"Rank {rank} stands at (most recent call last):\n{pulses[rank].stack}" for rank in shown
+    )
 
 
 def _ranks(ranks: Sequence[int]) -> str:

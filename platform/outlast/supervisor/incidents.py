@@ -72,7 +72,9 @@ class Suspicion:
 
     def add(self, trainer: Trainer, exited: Exited, incident: Incident, now: float) -> None:
         self.complaints.append((trainer, _rank_exit(trainer, exited, now)))
-        self.deadline = min(self.deadline, now + (_ECHO_PATIENCE_S if incident.verdict.echo else _UNCLEAR_PATIENCE_S))
+        self.deadline = min(
+            self.deadline, now + (_ECHO_PATIENCE_S if incident.verdict.echo else _UNCLEAR_PATIENCE_S)
+        )
 
     def conclude(self, quitter: Trainer | None, now: float, storage_worked: bool) -> Incident:
         """`quitter` is a rank that has exited with success."""
@@ -80,11 +82,21 @@ class Suspicion:
         trainer = next(trainer for trainer, exit in self.complaints if exit is diagnosis.exit)
         if quitter and diagnosis.verdict.echo:
             evidence = f"it exited with code 0 while rank {trainer.rank} was waiting for it in a collective"
-            return Incident(verdict_for("collective_mismatch", evidence), quitter.slot.node, quitter, diagnosis.traceback)
-        return Incident(diagnosis.verdict, trainer.slot.node, trainer, diagnosis.traceback, now - self.since, True)
+            return Incident(
+                verdict_for("collective_mismatch", evidence), quitter.slot.node, quitter, diagnosis.traceback
+            )
+        return Incident(
+            diagnosis.verdict, trainer.slot.node, trainer, diagnosis.traceback, now - self.since, True
+        )
 
 
 def _rank_exit(trainer: Trainer, exited: Exited, now: float) -> RankExit:
     return RankExit(
-        trainer.rank, trainer.slot.node, now, exited.exit_code, exited.exception, exited.log_tail, exited.oom_killed
+        trainer.rank,
+        trainer.slot.node,
+        now,
+        exited.exit_code,
+        exited.exception,
+        exited.log_tail,
+        exited.oom_killed,
     )

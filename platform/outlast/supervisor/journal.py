@@ -65,7 +65,10 @@ class Journal:
     def stepped(self, trainer: Trainer, stepped: Stepped, now: float) -> None:
         reporter, stalled_before_s = self._stalls
         if reporter == trainer.id:
-            self.charge("checkpoint_stall", min(now, self._accounted_until + stepped.stalled_total_s - stalled_before_s))
+            self.charge(
+                "checkpoint_stall",
+                min(now, self._accounted_until + stepped.stalled_total_s - stalled_before_s),
+            )
         self._stalls = (trainer.id, stepped.stalled_total_s)
         self.charge("productive" if stepped.step > self.furthest_step else "redone", now)
         if stepped.step > self.furthest_step:

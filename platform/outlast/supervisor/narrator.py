@@ -52,21 +52,34 @@ class Narrator:
             )
             self._once(now, "notice", message)
         if ready.obstacle:
-            self._once(now, "notice", f"This script recovers and resizes by restarting, because {ready.obstacle}.")
+            self._once(
+                now, "notice", f"This script recovers and resizes by restarting, because {ready.obstacle}."
+            )
 
     def straggler(self, trainer: Trainer, finding: Finding, is_replaced: bool, now: float) -> None:
         if finding.kind == "not_slow":
-            self._journal.note(now, "straggler_recovered", f"{trainer} keeps up again, and has its full share back.")
+            self._journal.note(
+                now, "straggler_recovered", f"{trainer} keeps up again, and has its full share back."
+            )
         elif finding.kind == "slow":
-            self._journal.note(now, "straggler", f"{trainer} is slow, and gets fewer micro-batches: {finding.evidence}.")
+            self._journal.note(
+                now, "straggler", f"{trainer} is slow, and gets fewer micro-batches: {finding.evidence}."
+            )
         elif is_replaced:
-            self._journal.note(now, "straggler_replaced", f"{trainer} stays slow, and is replaced: {finding.evidence}.")
+            self._journal.note(
+                now, "straggler_replaced", f"{trainer} stays slow, and is replaced: {finding.evidence}."
+            )
 
     def checkpoint(self, news: KeeperNews, now: float) -> None:
         if news.type == "committed":
             self._journal.progress.checkpoint_step, self._journal.storage_worked = news.step, True
         elif news.type == "failed":
-            self._once(now, "checkpoint_failed", f"The checkpoint of step {news.step} failed: {news.message}", news.step)
+            self._once(
+                now,
+                "checkpoint_failed",
+                f"The checkpoint of step {news.step} failed: {news.message}",
+                news.step,
+            )
         else:
             self._journal.note(now, "checkpoint_warning", news.message)
 
@@ -94,7 +107,9 @@ class Narrator:
             elif progress.state is not JobState.RUNNING or group.phase is Phase.DOWN:
                 progress.state = JobState.STARTING
         started = [member for member in members if member.pid and member.rank is not None]
-        progress.workers = [WorkerInfo(rank=each.rank or 0, node=each.slot.node, pid=each.pid or 0) for each in started]
+        progress.workers = [
+            WorkerInfo(rank=each.rank or 0, node=each.slot.node, pid=each.pid or 0) for each in started
+        ]
         progress.world_size = len(started)
 
     def _announce(self, now: float) -> None:
@@ -111,7 +126,9 @@ class Narrator:
         elif not self._announced_generation:
             self._journal.note(now, "started", f"Started with {workers}.")
         elif size != self._size:
-            self._journal.note(now, "resized", f"{'Grew' if size > self._size else 'Shrank'} from {self._size} to {workers}.")
+            self._journal.note(
+                now, "resized", f"{'Grew' if size > self._size else 'Shrank'} from {self._size} to {workers}."
+            )
         else:
             self._journal.note(now, "resized", f"Going on with {workers}, after a change of members.")
         self._announced_generation, self._size, self._failed_at = group.generation, size, None

@@ -191,7 +191,9 @@ class Roster:
 
     def is_trusted(self, slot: Slot, now: float, free_disturbances: int) -> bool:
         """Whether to grow onto a slot. The more often capacity has come and gone, the longer it must stay first."""
-        recent = sum(slot.opened_at - _DISTURBANCE_MEMORY_S < at <= slot.ready_at for at in self._disturbances)
+        recent = sum(
+            slot.opened_at - _DISTURBANCE_MEMORY_S < at <= slot.ready_at for at in self._disturbances
+        )
         holdoff_s = min(_LONGEST_HOLDOFF_S, 2.0 ** min(recent, 16)) if recent > free_disturbances else 0.0
         return slot.facts is not None and now >= max(slot.ready_at + holdoff_s, slot.benched_until)
 

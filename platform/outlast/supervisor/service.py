@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import sys
 import time
@@ -35,14 +36,16 @@ def _connect_to_ray() -> None:
     # Workers would inherit this job's runtime environment, and with it the supervisor's token.
     if config := os.environ.get(_JOB_CONFIG_VARIABLE):
         os.environ[_JOB_CONFIG_VARIABLE] = json.dumps({**json.loads(config), "runtime_env": {}})
-    ray.init("auto", namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    ray.init("auto", namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
 
 
 class Supervisor:
     def __init__(self, uplink: Uplink, assignment: Assignment, now: float) -> None:
         spec = assignment.spec
         self._uplink, self._assignment = uplink, assignment
-        self._journal = Journal(assignment.progress, now, max_retries=spec.retry.max, backoff_s=spec.retry.backoff)
+        self._journal = Journal(
+            assignment.progress, now, max_retries=spec.retry.max, backoff_s=spec.retry.backoff
+        )
         hang_timeout = None if spec.hang_timeout == "auto" else spec.hang_timeout
         self._coordinator = Coordinator(self._journal, assignment.directive, hang_timeout)
         self._logs = LogQueue(uplink)
@@ -113,7 +116,10 @@ class Supervisor:
         events, self._journal.events = self._journal.events, []
         for _, type, message in events:
             print(f"[{type}] {self._hide(message)}", flush=True)
-        return [Event(time=time.time() - (now - at), type=type, message=self._hide(text)) for at, type, text in events]
+        return [
+            Event(time=time.time() - (now - at), type=type, message=self._hide(text))
+            for at, type, text in events
+        ]
 
     def _hide(self, text: str) -> str:
         return hide(text, self._assignment.spec.env.values())

@@ -12,7 +12,11 @@ from typing import Any
 
 from outlast.trainer.messages import Pulse, Wait
 
-_COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py", "/torch/utils/cpp_extension.py")
+_COMPILERS = (
+    "/torch/_dynamo/convert_frame.py",
+    "/torch/_inductor/compile_fx.py",
+    "/torch/utils/cpp_extension.py",
+)
 _WARM_AFTER_COLLECTIVES = 20
 _STALL_WORTH_A_LOOK_S = 0.9
 

@@ -66,7 +66,10 @@ class Balancer:
             return []
         micro_batches = sum(map(len, shares))
         fair_share = micro_batches / self._size
-        paces = [Pace(inner / len(share), outer) for share, inner, outer in zip(shares, inner_s, outer_s, strict=True)]
+        paces = [
+            Pace(inner / len(share), outer)
+            for share, inner, outer in zip(shares, inner_s, outer_s, strict=True)
+        ]
         seconds = [pace.seconds(fair_share) for pace in paces]
         typical_s = statistics.median_low(seconds)
         changes = []
@@ -78,7 +81,8 @@ class Balancer:
             # Counts up while a rank lags and down while it keeps up, and starts again when that changes.
             streak = max(self._streaks[rank], 0) + 1 if lagging else min(self._streaks[rank], 0) - 1
             self._streaks[rank] = streak
-            if streak == -WINDOW_STEPS and self._slow.pop(rank, None):
+            if streak == -WINDOW_STEPS and rank in self._slow:
+                del self._slow[rank]
                 self._shares.clear()
                 changes.append(Change("not_slow", rank, ratio))
             elif streak > 0 and streak % WINDOW_STEPS == 0:
@@ -88,7 +92,9 @@ class Balancer:
                 self._typical = self._usual_pace(seconds.index(typical_s))
                 self._shares.clear()
             if streak == WINDOW_STEPS + PATIENCE_STEPS and self._worth_replacing(rank, micro_batches):
-                is_drag = self._slow[rank].seconds(1) > self._typical.seconds(-(-micro_batches // (self._size - 1)))
+                is_drag = self._slow[rank].seconds(1) > self._typical.seconds(
+                    -(-micro_batches // (self._size - 1))
+                )
                 changes.append(Change("a_drag" if is_drag else "too_slow", rank, ratio))
         return changes
 

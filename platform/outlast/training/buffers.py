@@ -14,7 +14,9 @@ class StepBuffers:
             (module._buffers, name)
             for module in modules
             for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set and not is_dtensor(buffer)
+            if buffer is not None
+            and name not in module._non_persistent_buffers_set
+            and not is_dtensor(buffer)
         ]
         self._initial: list[torch.Tensor] = []
         self._kept: list[torch.Tensor] = []
@@ -52,4 +54,6 @@ class StepBuffers:
     def _unpack(self, flats: list[torch.Tensor]) -> None:
         for group, flat in zip(self._groups(), flats, strict=True):
             pieces = flat.split([buffer.numel() for buffer in group])
-            torch._foreach_copy_(group, [piece.view_as(buffer) for piece, buffer in zip(pieces, group, strict=True)])
+            torch._foreach_copy_(
+                group, [piece.view_as(buffer) for piece, buffer in zip(pieces, group, strict=True)]
+            )

@@ -8,10 +8,9 @@ new membership ring.
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,7 +24,7 @@ TIMEOUT = timedelta(days=1)
 """The supervisor judges hangs, with more to go on than a clock."""
 
 _CPU = torch.device("cpu")
-_POLL_S = 0.0001
+_GPU_POLL_S = 0.0001
 _INLINE_BYTES = 256
 
 Result = TypeVar("Result")
@@ -64,7 +63,9 @@ class Channel:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = TIMEOUT
             options.config.blocking = False  # Only then can a communicator be aborted while it connects.
-            nccl = dist.ProcessGroupNCCL(dist.PrefixStore(f"{prefix}/nccl", store), self.rank, self.size, options)
+            nccl = dist.ProcessGroupNCCL(
+                dist.PrefixStore(f"{prefix}/nccl", store), self.rank, self.size, options
+            )
             self._backends["cuda"] = nccl
             nccl.eager_connect_single_device(device)
         return store
@@ -72,7 +73,12 @@ class Channel:
     def sibling(self, name: str) -> "Channel":
         """The same ranks, for another purpose and small messages only."""
         return Channel(
-            name, lambda: self.store, rank=self.rank, size=self.size, generation=self._generation, link=self._link
+            name,
+            lambda: self.store,
+            rank=self.rank,
+            size=self.size,
+            generation=self._generation,
+            link=self._link,
         )
 
     def abandon(self) -> None:
@@ -103,7 +109,9 @@ class Channel:
     ) -> list[Pending]:
         if self.size == 1:
             received.copy_(sent)
-        return self._start(sent, lambda backend: backend.alltoall_base(received, sent, receive_sizes, send_sizes))
+        return self._start(
+            sent, lambda backend: backend.alltoall_base(received, sent, receive_sizes, send_sizes)
+        )
 
     def _start(self, tensor: torch.Tensor, collective: Callable[[Any], dist.Work]) -> list[Pending]:
         if self.size == 1:
@@ -116,7 +124,7 @@ class Channel:
             # The last is usually the last to finish, and then one sleep serves for all.
             for work, on_gpu in reversed(pending):
                 if self._link and on_gpu:
-                    self._poll(work.is_completed)
+                    self.poll(work.is_completed, _GPU_POLL_S)
                 elif self._link and not work.is_completed():
                     self._sleep_until(work.get_future())
                 work.wait()
@@ -181,10 +189,10 @@ class Channel:
             self.check()
             bell.get()
 
-    def _poll(self, finished: Callable[[], bool]) -> None:
+    def poll(self, finished: Callable[[], bool], every_s: float) -> None:
         while not finished():
             self.check()
-            time.sleep(_POLL_S)
+            time.sleep(every_s)
 
     @contextmanager
     def _waiting(self, operation: str) -> Iterator[None]:

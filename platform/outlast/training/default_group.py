@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from outlast.trainer.vitals import own_collectives_entered
+
 
 def install(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     """Connects to nobody until the script uses it, so it neither slows a recovery nor hangs in one."""
@@ -23,7 +25,9 @@ def install(store: dist.Store, rank: int, world_size: int, device: torch.device)
     # Each call would wrap the hook once more, with a rank that goes out of date.
     hook = sys.excepthook
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
-    dist.init_process_group(backend, store=dist.PrefixStore("default", store), rank=rank, world_size=world_size)
+    dist.init_process_group(
+        backend, store=dist.PrefixStore("default", store), rank=rank, world_size=world_size
+    )
     del os.environ["TORCH_GLOO_LAZY_INIT"]
     sys.excepthook = hook
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
@@ -34,4 +38,4 @@ def has_subgroups() -> bool:
 
 
 def collectives_entered() -> int:
-    return dist.group.WORLD._get_sequence_number_for_group() if dist.group.WORLD else 0
+    return sum(own_collectives_entered().values())

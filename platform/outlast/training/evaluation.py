@@ -73,14 +73,18 @@ class Evaluation:
                 channel.check()
                 indices = range(start, min(start + self._batch_size, samples))
                 reseed(self._device, self._seed, "evaluation", start)
-                values = self._measure(to_device(fetch(self._dataset, list(indices), self._collate), self._device))
+                values = self._measure(
+                    to_device(fetch(self._dataset, list(indices), self._collate), self._device)
+                )
                 named = values if isinstance(values, Mapping) else {_UNNAMED: values}
                 measured.append((len(indices), {name: float(value) for name, value in named.items()}))
                 self._team.advance()
         by_rank = channel.exchange(measured[: len(mine)], "run.evaluate")
         # In the dataset's order, so that the sum rounds the same way at any world size.
         batches = [by_rank[number % channel.size][number // channel.size] for number in range(len(starts))]
-        return {name: _mean(name, batches) for name in dict.fromkeys(name for _, each in batches for name in each)}
+        return {
+            name: _mean(name, batches) for name in dict.fromkeys(name for _, each in batches for name in each)
+        }
 
 
 def _mean(name: str, batches: list[tuple[int, dict[str, float]]]) -> float:

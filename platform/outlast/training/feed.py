@@ -35,14 +35,18 @@ def count_samples(data: Any) -> int | None:
 
 def fetch(dataset: Any, indices: Sequence[int], collate: Collate | None) -> Any:
     in_bulk = getattr(dataset, "__getitems__", None)
-    return (collate or default_collate)(in_bulk(indices) if in_bulk else [dataset[index] for index in indices])
+    return (collate or default_collate)(
+        in_bulk(indices) if in_bulk else [dataset[index] for index in indices]
+    )
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     # Tensors, and containers that move themselves, such as a tokenizer's output.
-    return _pytree.tree_map(lambda leaf: leaf.to(device, non_blocking=True) if hasattr(leaf, "to") else leaf, batch)
+    return _pytree.tree_map(
+        lambda leaf: leaf.to(device, non_blocking=True) if hasattr(leaf, "to") else leaf, batch
+    )
 
 
 class MicroBatches(Dataset[Any]):

@@ -35,9 +35,13 @@ class MicroBatch:
 
     def backward(self, loss: torch.Tensor, weight: SupportsFloat | None) -> None:
         if self.loss is not None:
-            raise LoopUsageError("step.backward() was called twice for one micro-batch. Add the losses and call it once")
+            raise LoopUsageError(
+                "step.backward() was called twice for one micro-batch. Add the losses and call it once"
+            )
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise LoopUsageError("step.backward() takes the micro-batch's mean loss, as a tensor with one element")
+            raise LoopUsageError(
+                "step.backward() takes the micro-batch's mean loss, as a tensor with one element"
+            )
         if weight is not None:
             self.weight = float(weight)
             if not 0 <= self.weight < math.inf:
@@ -60,7 +64,13 @@ class Gradients:
         exact: bool,
         before_computing: Callable[[], None],
     ) -> None:
-        self._team, self._tracked, self._saver, self._schedule, self._feed = team, tracked, saver, schedule, feed
+        self._team, self._tracked, self._saver, self._schedule, self._feed = (
+            team,
+            tracked,
+            saver,
+            schedule,
+            feed,
+        )
         self._total_steps, self._device, self._exact = total_steps, device, exact
         self._before_computing = before_computing
         self.ballot = Ballot(0)
@@ -94,14 +104,16 @@ class Gradients:
             try:
                 tally = yield from self._checked_gradients(outer_s)
                 ballot = self._saver.ballot(team.step + 1, leads=team.channel.rank == 0)
-                self.ballot = Ballot(team.channel.vote(ballot | (Ballot.PAUSE if team.pause_requested else 0)))
+                self.ballot = Ballot(
+                    team.channel.vote(ballot | (Ballot.PAUSE if team.pause_requested else 0))
+                )
                 break
             except Interrupted as interruption:
                 team.lose_group(interruption)
         assert tally is not None and self._reducer is not None
         self._saver.wait_for_copy()
         factor = self._schedule.batch_length(team.step) / tally.weight if tally.weight else 1.0
-        self._reducer.commit(tally.used > 0, factor)
+        self._reducer.commit((tally.used > 0).tolist(), factor)
         self._buffers.commit()
         reseed(self._device, self._schedule.seed, "after", team.step)
         self._left_at = time.perf_counter()
@@ -180,7 +192,9 @@ class Gradients:
         if channel.size > 1:
             tally.digests[channel.rank] = int(self._tracked.parameter_digest())
         first_owner = next(rank for rank, each in enumerate(shares) if 0 in each)
-        reducer.finish(self._buffers.share(channel, first_owner) + tally.send(reducer.used, reducer.missed_gradient))
+        reducer.finish(
+            self._buffers.share(channel, first_owner) + tally.send(reducer.used, reducer.missed_gradient)
+        )
         tally.learn_new_metrics()
         return tally
 
@@ -194,12 +208,18 @@ class Gradients:
                 reducer.pad(loss)
             if not padding:
                 weighted = loss * (weight / schedule.batch_length(step)) if weight else None
-                reducer.backward(scaler.scale(weighted) if scaler and weight else weighted, micro_index, last)
+                reducer.backward(
+                    scaler.scale(weighted) if scaler and weighted is not None else weighted, micro_index, last
+                )
 
         reducer.channel.check()
-        batch = self._feed.get((step, micro_index), lambda: self._forecast(step, micro_index), foreseen=not padding)
+        batch = self._feed.get(
+            (step, micro_index), lambda: self._forecast(step, micro_index), foreseen=not padding
+        )
         reseed(self._device, schedule.seed, "compute", step, micro_index)
-        self._current = micro_batch = MicroBatch(micro_index, schedule.micro_batch_length(step, micro_index), propagate)
+        self._current = micro_batch = MicroBatch(
+            micro_index, schedule.micro_batch_length(step, micro_index), propagate
+        )
         try:
             yield batch
         finally:
@@ -238,13 +258,17 @@ class Gradients:
         # The rank that raises is the one that the job's failure names.
         if self._team.link and self._team.channel.rank != rank:
             self._team.link.await_end()
-        raise NonFiniteLossError(f"Rank {rank} computed {what} of step {self._team.step} {confirmation}".strip())
+        raise NonFiniteLossError(
+            f"Rank {rank} computed {what} of step {self._team.step} {confirmation}".strip()
+        )
 
     def _rebalance(self, shares: Shares, tally: Tally) -> None:
         team = self._team
         if self._tracked.lockstep:
             return
-        for change in self._balancer.observe(shares, tally.inner_seconds.tolist(), tally.outer_seconds.tolist()):
+        for change in self._balancer.observe(
+            shares, tally.inner_seconds.tolist(), tally.outer_seconds.tolist()
+        ):
             if team.link and team.channel.rank == 0:
                 evidence = f"it computes {change.ratio:.1f} times as long as the typical rank, after {WINDOW_STEPS} steps or more"
                 team.link.send(Finding(team.generation, change.kind, [change.rank], evidence))

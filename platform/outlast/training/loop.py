@@ -148,8 +148,7 @@ class Loop:
     def _save(self, *, durable: bool, mid_step: bool = False) -> None:
         since = time.monotonic()
         self._team.audit()
-        overlap = mid_step and not any(module._buffers for module in self._tracked.modules)
-        self._saver.save(self._team.step, durable=durable, mid_step=mid_step, overlap=overlap, since=since)
+        self._saver.save(self._team.step, durable=durable, mid_step=mid_step, overlap=mid_step, since=since)
 
     def _before_computing(self) -> None:
         team = self._team
@@ -191,7 +190,9 @@ class Loop:
         team, fingerprint = self._team, self._tracked.fingerprint()
 
         def store() -> None:
-            if not hasattr(sys, "last_value") and team.agree_at_exit(self._tracked.fingerprint() == fingerprint):
+            if not hasattr(sys, "last_value") and team.agree_at_exit(
+                self._tracked.fingerprint() == fingerprint
+            ):
                 self._saver.save(step, durable=True).result()
 
         atexit.register(store)

@@ -17,7 +17,9 @@ BUCKET_BYTES = 25 << 20
 class Reducer:
     """For one group and one set of trainable parameters."""
 
-    def __init__(self, trainable: Sequence[torch.Tensor], channel: Channel, *, exact: bool, overlap: bool) -> None:
+    def __init__(
+        self, trainable: Sequence[torch.Tensor], channel: Channel, *, exact: bool, overlap: bool
+    ) -> None:
         self.trainable, self.channel, self.overlap = trainable, channel, overlap
         # FSDP reduces its own.
         self._sharded = [parameter for parameter in trainable if is_dtensor(parameter)]
@@ -29,11 +31,13 @@ class Reducer:
         self._collecting = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
-        places = [(number, index) for number, each in enumerate(self._buckets) for index in range(len(each.views))]
+        places = [
+            (number, index) for number, each in enumerate(self._buckets) for index in range(len(each.views))
+        ]
         self._hooks = [
-            self._buckets[number].parameters[index].register_post_accumulate_grad_hook(
-                partial(self._take, position, number, index)
-            )
+            self._buckets[number]
+            .parameters[index]
+            .register_post_accumulate_grad_hook(partial(self._take, position, number, index))
             for position, (number, index) in enumerate(places)
         ]
 
@@ -107,7 +111,9 @@ class Reducer:
             self._send_next()
         if self._interruption:
             raise self._interruption
-        self._checksums += [_checksum(local_part(each.grad)) for each in self._sharded if each.grad is not None]
+        self._checksums += [
+            _checksum(local_part(each.grad)) for each in self._sharded if each.grad is not None
+        ]
         return all(checksum.isfinite() for checksum in self._checksums)
 
     def finish(self, also: list[Pending]) -> None:

@@ -32,21 +32,28 @@ def arithmetic_of(device: torch.device) -> str:
 def compare(digests: Sequence[float | None], arithmetic: Sequence[str], what: str) -> Disagreement | None:
     """Outvote the odd replicas. A digest of None takes no part."""
     for kind in dict.fromkeys(arithmetic):
-        alike = {rank: each for rank, each in enumerate(digests) if each is not None and arithmetic[rank] == kind}
+        alike = {
+            rank: each for rank, each in enumerate(digests) if each is not None and arithmetic[rank] == kind
+        }
         counts = Counter(alike.values())
         if len(counts) < 2:
             continue
         usual, votes = counts.most_common(1)[0]
         if 2 * votes <= len(alike):
-            return Disagreement("diverged", list(alike), f"the replicas' {what} differ, and no majority agrees")
+            return Disagreement(
+                "diverged", list(alike), f"the replicas' {what} differ, and no majority agrees"
+            )
         odd = [rank for rank, each in alike.items() if each != usual]
-        return Disagreement("corrupt", odd, f"its {what} differ from those of the {votes} replicas that agree")
+        return Disagreement(
+            "corrupt", odd, f"its {what} differ from those of the {votes} replicas that agree"
+        )
     return None
 
 
 def transfer(channel: Channel, tracked: Tracked, donor: int, *, receive: bool, device: torch.device) -> None:
     """Nothing is applied until all of it has arrived."""
-    description, tensors = None, {}
+    description = None
+    tensors: dict[str, torch.Tensor] = {}
     if channel.rank == donor:
         skeleton, tensors = tree.flatten(tracked.state)
         layout = [(name, dtype_name(each.dtype), each.shape, each.is_cuda) for name, each in tensors.items()]

@@ -11,7 +11,13 @@ import numpy as np
 import torch
 
 from outlast.trainer.link import connect
-from outlast.trainer.messages import CHECKPOINT_VARIABLE, MEMBERSHIP_VARIABLE, SETTINGS_VARIABLE, LoopSettings, decode
+from outlast.trainer.messages import (
+    CHECKPOINT_VARIABLE,
+    MEMBERSHIP_VARIABLE,
+    SETTINGS_VARIABLE,
+    LoopSettings,
+    decode,
+)
 from outlast.training import default_group
 from outlast.training.errors import LoopUsageError
 from outlast.training.evaluation import Evaluation, Measure
@@ -112,7 +118,9 @@ class Run:
         total_steps = _total_steps(schedule, steps, epochs)
         self._tracked.survey()
         if not self._tracked.parameters:
-            raise LoopUsageError("There is nothing to train. Call run.track(model=model, optimizer=optimizer) first")
+            raise LoopUsageError(
+                "There is nothing to train. Call run.track(model=model, optimizer=optimizer) first"
+            )
         if self._exact and self._tracked.lockstep:
             raise LoopUsageError(
                 "exact=True needs replicated state and ordinary BatchNorm: "
@@ -140,7 +148,9 @@ class Run:
             return "it runs a collective before the loop"
         return ""
 
-    def evaluate(self, dataset: Any, fn: Measure, batch_size: int, *, collate_fn: Collate | None = None) -> Any:
+    def evaluate(
+        self, dataset: Any, fn: Measure, batch_size: int, *, collate_fn: Collate | None = None
+    ) -> Any:
         """The mean of `fn(batch)` over the dataset, in eval mode and without gradients. Call it on every rank.
 
         `fn` returns its batch's mean, or a dict of means, and the result has the same form.

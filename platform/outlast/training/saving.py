@@ -14,8 +14,7 @@ from outlast_checkpoint import Checkpointer, Group
 LOOP_STATE = "outlast.loop"
 SNAPSHOT_SHARE = 0.003
 """Of the loop's time. Hashing and copying to the partner cost about twice as much again, in other processes."""
-FAILED_SAVES_LIMIT = 5
-"""In a row. Training goes on until then."""
+_SLOT_POLL_S = 0.002
 
 
 class Ballot(IntFlag):
@@ -33,6 +32,7 @@ class Saver:
         self._path = path
         self._checkpoints: Checkpointer | None = None
         self._group: Group | None = None
+        self._channel: Channel | None = None
         self._origin: Checkpointer | None = None
         self.restored_step: int | None = None
         self.restored_mid_step = False
@@ -43,7 +43,6 @@ class Saver:
         self._snapshot_costs: deque[float] = deque(maxlen=3)
         self._storing: Future[Any] | None = None
         self._in_doubt: Future[Any] | None = None
-        self._failures: list[BaseException] = []
 
     @property
     def enabled(self) -> bool:
@@ -60,6 +59,7 @@ class Saver:
         return Checkpointer(path, keep=self._settings.keep, keeper=self._settings.keeper, group=self._group)
 
     def regroup(self, membership: Membership, channel: Channel) -> None:
+        self._channel = channel
         self._group = Group(
             rank=membership.rank,
             world_size=membership.world_size,
@@ -94,7 +94,9 @@ class Saver:
         elif self._settings.resume_from:
             origin = self._open(self._settings.resume_from)
             if (step := origin.restore(state)) is None:
-                raise FileNotFoundError(f"checkpoint.resume names {self._settings.resume_from}, which holds no checkpoint")
+                raise FileNotFoundError(
+                    f"checkpoint.resume names {self._settings.resume_from}, which holds no checkpoint"
+                )
         if step is not None:
             self._origin, self.restored_step, self.restored_mid_step = origin, step, loop["mid_step"]
 
@@ -116,7 +118,9 @@ class Saver:
         if due or self._in_doubt:
             ballot |= Ballot.STORE
         # Without the platform's keeper a snapshot would die with this process.
-        if self._settings.keeper and (now - self._snapshot_at) * SNAPSHOT_SHARE >= min(self._snapshot_costs, default=0):
+        if self._settings.keeper and (now - self._snapshot_at) * SNAPSHOT_SHARE >= min(
+            self._snapshot_costs, default=0
+        ):
             ballot |= Ballot.SNAPSHOT
         return ballot
 
@@ -127,13 +131,19 @@ class Saver:
         return Ballot(0) if Ballot.NO_FREE_SLOT in ballot else ballot & Ballot.SNAPSHOT
 
     def save(
-        self, step: int, *, durable: bool, mid_step: bool = False, overlap: bool = False, since: float | None = None
+        self,
+        step: int,
+        *,
+        durable: bool,
+        mid_step: bool = False,
+        overlap: bool = False,
+        since: float | None = None,
     ) -> Future[Any]:
         """`since` is when the loop stopped for this save, if that was earlier."""
-        if len(self._failures) >= FAILED_SAVES_LIMIT:
-            self._failures[-1].add_note(f"{len(self._failures)} checkpoints in a row have failed.")
-            raise self._failures[-1]
         since = since or time.monotonic()
+        if self._channel:
+            # The save that holds the slot may be waiting for a rank that has just been lost.
+            self._channel.poll(self.checkpoints.can_save, _SLOT_POLL_S)
         state = {**self._tracked.state, LOOP_STATE: {"mid_step": mid_step}}
         saved = self.checkpoints.save(step, state, durable=durable, overlap=overlap)
         self._snapshot_at = time.monotonic()
@@ -142,15 +152,7 @@ class Saver:
         if durable:
             self._stored_step, self._stored_at = step, self._snapshot_at
             self._storing, self._in_doubt = saved, None
-            group = self._group
-            saved.add_done_callback(lambda _: self._count(saved.exception(), group))
         return saved
-
-    def _count(self, error: BaseException | None, group: Group | None) -> None:
-        if error is None:
-            self._failures.clear()
-        elif group is self._group:
-            self._failures.append(error)
 
     def wait_for_copy(self) -> None:
         if self._checkpoints:

@@ -67,7 +67,11 @@ class Step:
         return self._outcome
 
     def _figures(self) -> dict[str, float]:
-        return {"loss": self.loss, **self.metrics, **{name: float(each) for name, each in self._reported.items()}}
+        return {
+            "loss": self.loss,
+            **self.metrics,
+            **{name: float(each) for name, each in self._reported.items()},
+        }
 
 
 def _detached(value: SupportsFloat) -> SupportsFloat:

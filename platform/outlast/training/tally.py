@@ -22,7 +22,9 @@ class Tally:
         self._channel, self._known = channel, known
         sizes = [2 * micro_batches, 4 * channel.size, 2, parameters, 2 * len(known) * micro_batches]
         self._cells = np.zeros(sum(sizes))
-        by_micro_batch, by_rank, self._flags, self.used, metrics = np.split(self._cells, np.cumsum(sizes[:-1]))
+        by_micro_batch, by_rank, self._flags, self.used, metrics = np.split(
+            self._cells, np.cumsum(sizes[:-1])
+        )
         self.weights, self.losses = by_micro_batch.reshape(2, -1)
         self.inner_seconds, self.outer_seconds, self.bad_gradients, self.digests = by_rank.reshape(4, -1)
         self._metrics = dict(zip(known, metrics.reshape(len(known), 2, micro_batches), strict=True))
@@ -57,7 +59,11 @@ class Tally:
         """Losses come first, because FSDP spreads one rank's bad gradients to all."""
         if math.isfinite(self.losses.sum()):
             return np.flatnonzero(self.bad_gradients).tolist()
-        return [rank for rank, share in enumerate(shares) if not np.isfinite(self.losses[share.start : share.stop]).all()]
+        return [
+            rank
+            for rank, share in enumerate(shares)
+            if not np.isfinite(self.losses[share.start : share.stop]).all()
+        ]
 
     @property
     def weight(self) -> float:

@@ -71,7 +71,9 @@ class Team:
         elif self.world_size > 1:
             shared, rank, size = next(dist.rendezvous("env://"))
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
-        self.channel = Channel("step", lambda: store, rank=rank, size=size, generation=0, link=None, device=self._device)
+        self.channel = Channel(
+            "step", lambda: store, rank=rank, size=size, generation=0, link=None, device=self._device
+        )
         if not self.inherited_group:
             default_group.install(store, self.rank, self.world_size, self._device)
 
@@ -152,7 +154,9 @@ class Team:
 
     def denounce(self, disagreement: replicas.Disagreement) -> NoReturn:
         if self.link is None:
-            raise InfrastructureError(f"Rank {', '.join(map(str, disagreement.ranks))}: {disagreement.evidence}")
+            raise InfrastructureError(
+                f"Rank {', '.join(map(str, disagreement.ranks))}: {disagreement.evidence}"
+            )
         self.link.send(Finding(self.generation, *disagreement))
         raise Interrupted
 
@@ -210,11 +214,20 @@ class Team:
             self.standing = Standing.CATCHING_UP if rolls[0].position.operation else Standing.MEMBER
 
     def _equalise(self, rolls: list[Roll]) -> None:
-        if any(roll.standing is not Standing.MEMBER for roll in rolls) and len(rolls) > 1 and not self._tracked.sharded:
+        if (
+            any(roll.standing is not Standing.MEMBER for roll in rolls)
+            and len(rolls) > 1
+            and not self._tracked.sharded
+        ):
             theirs = self.channel.exchange(self._tracked.fingerprint(), "state transfer")
-            stale = [roll.standing is not Standing.MEMBER and each != theirs[0] for roll, each in zip(rolls, theirs, strict=True)]
+            stale = [
+                roll.standing is not Standing.MEMBER and each != theirs[0]
+                for roll, each in zip(rolls, theirs, strict=True)
+            ]
             if any(stale):
-                replicas.transfer(self.channel, self._tracked, 0, receive=stale[self.channel.rank], device=self._device)
+                replicas.transfer(
+                    self.channel, self._tracked, 0, receive=stale[self.channel.rank], device=self._device
+                )
         self.standing = Standing.MEMBER
 
     def _do_as_ordered(self) -> None:

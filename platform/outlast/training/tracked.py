@@ -54,13 +54,17 @@ class Tracked:
         loose = [tensor for tensor in self._find(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
         self.parameters = _once([*(each for root in roots for each in root.parameters()), *loose])
         self._untracked = len({*map(id, optimized)} - {*map(id, self.parameters)})
-        self.scaler = next((scaler for scaler in self._find(torch.amp.GradScaler) if scaler.is_enabled()), None)
+        self.scaler = next(
+            (scaler for scaler in self._find(torch.amp.GradScaler) if scaler.is_enabled()), None
+        )
         self.sharded = any(map(is_dtensor, self.parameters))
         self.lockstep = self.sharded or any(isinstance(module, nn.SyncBatchNorm) for module in self.modules)
 
     def trainable(self) -> list[torch.Tensor]:
         """As of now: scripts freeze and unfreeze layers, and add parameter groups, as they go."""
-        if self._optimized != sum(len(group["params"]) for each in self.optimizers for group in each.param_groups):
+        if self._optimized != sum(
+            len(group["params"]) for each in self.optimizers for group in each.param_groups
+        ):
             self.survey()
         if self._untracked:
             raise LoopUsageError(
@@ -87,7 +91,9 @@ class Tracked:
         """Of everything tracked, to tell whether it needs to be sent."""
         skeleton, tensors = tree.flatten(self.state)
         local = map(local_part, tensors.values())
-        return xxhash.xxh3_64_intdigest(json.dumps([skeleton, [int(digest([each])) for each in local]]).encode())
+        return xxhash.xxh3_64_intdigest(
+            json.dumps([skeleton, [int(digest([each])) for each in local]]).encode()
+        )
 
     def _find(self, kind: type[Kind]) -> Iterator[Kind]:
         unvisited = list(reversed(self.state.values()))

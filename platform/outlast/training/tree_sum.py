@@ -28,7 +28,11 @@ class TreeSum(Generic[Value]):
     def push(self, start: int, span: int, value: Value) -> None:
         while span < self._leaves:
             is_right = start // span % 2 == 1
-            if is_right and self.subtrees and (self.subtrees[-1].start, self.subtrees[-1].span) == (start - span, span):
+            if (
+                is_right
+                and self.subtrees
+                and (self.subtrees[-1].start, self.subtrees[-1].span) == (start - span, span)
+            ):
                 left = self.subtrees.pop()
                 start, value = left.start, self._add(left.value, value)
             elif is_right or start + span < self._leaves:

@@ -54,16 +54,22 @@ class Worker:
     async def _node_template(self) -> str | None:
         """Without one this slot imports torch for itself, which is only slower."""
         try:
-            agent = await asyncio.to_thread(ray.get_actor, contract.agent_name(self._node), contract.RAY_NAMESPACE)
+            agent = await asyncio.to_thread(
+                ray.get_actor, contract.agent_name(self._node), contract.RAY_NAMESPACE
+            )
             return await asyncio.wait_for(agent.template_address.remote(), _AGENT_PATIENCE_S)
         except (ValueError, TimeoutError, ray.exceptions.RayError):
             return None
 
     def _start_keeper(self, **old_address: Any) -> None:
         def on_event(event: dict[str, Any]) -> None:
-            self._loop.call_soon_threadsafe(self._hear_keeper, KeeperNews(event["type"], event["step"], event["message"]))
+            self._loop.call_soon_threadsafe(
+                self._hear_keeper, KeeperNews(event["type"], event["step"], event["message"])
+            )
 
-        self._keeper = Keeper.start(host=self._host, node=self._node, token=self._token, on_event=on_event, **old_address)
+        self._keeper = Keeper.start(
+            host=self._host, node=self._node, token=self._token, on_event=on_event, **old_address
+        )
 
     def _hear_keeper(self, news: KeeperNews) -> None:
         self._outbox.put(None, news)
