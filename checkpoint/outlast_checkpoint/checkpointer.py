@@ -13,6 +13,7 @@ from typing import Any
 
 from outlast_checkpoint import errors
 from outlast_checkpoint.catalog import FIRST_ERA, Era, stamp_now
+from outlast_checkpoint.copying import DeviceCopy, steady_storages
 from outlast_checkpoint.errors import CheckpointError
 from outlast_checkpoint.group import Group, default_group, torch_world
 from outlast_checkpoint.keeper.wire import Address
@@ -21,7 +22,7 @@ from outlast_checkpoint.ledger import Ledger, SaveFuture
 from outlast_checkpoint.manifest import compact_json
 from outlast_checkpoint.restoring import Restore
 from outlast_checkpoint.session import Attachment, Session
-from outlast_checkpoint.staging import DeviceCopy, Slot, steady_storages
+from outlast_checkpoint.staging import Slot
 from outlast_checkpoint.storage import RETRY_FOR_S, Url, storage_at
 from outlast_checkpoint.tree.encoding import Encoder, check_names
 

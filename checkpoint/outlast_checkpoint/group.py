@@ -1,5 +1,6 @@
 """Who saves together."""
 
+import ipaddress
 import json
 import os
 import socket
@@ -94,12 +95,15 @@ def this_node() -> str:
     return f"{socket.gethostname()}-{os.environ.get('GROUP_RANK', '0')}"
 
 
-def host_for(nodes: Sequence[str]) -> str:
-    """The address at which the keepers on `nodes` can reach one on this node."""
+def host_for(nodes: Sequence[str], group: Group) -> str:
+    """Where the keepers on `nodes` can reach one on this node: at its end of the route to the master."""
     if len(set(nodes)) == 1:
         return "127.0.0.1"
     master = os.environ.get("MASTER_ADDR") or socket.gethostname()
     family, _, _, _, place = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(place)  # picks a route and sends nothing
-        return probe.getsockname()[0]
+        own = probe.getsockname()[0]
+    # The master's own name often resolves to loopback there. The others know it by its real address.
+    hosts = [own, *group.exchange(place[0])]
+    return next((host for host in hosts if not ipaddress.ip_address(host).is_loopback), own)

@@ -64,30 +64,46 @@ def holdings_of(tensors: Mapping[str, Any]) -> list[Holding]:
     ]
 
 
-@lru_cache(maxsize=4096)
-def _locate(
-    shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...], coordinate: Any
-) -> tuple[Box, Replicas]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if coordinate is None:
-        return Box.whole([0] * max(1, len(shape))), Replicas(0, 1)
-    local_shape, start = compute_local_shape_and_global_offset(shape, mesh, placements)
-    dims = tuple(dim for dim, placement in enumerate(placements) if placement.is_replicate())
-    place = Box(tuple(coordinate[dim] for dim in dims), ()).offset_in(
-        Box.whole([mesh.size(dim) for dim in dims])
-    )
-    return Box(start, local_shape), Replicas(place, math.prod(mesh.size(dim) for dim in dims), (mesh, dims))
-
-
 def locate(name: str, shape: Sequence[int], spec: Any) -> tuple[Box, Replicas]:
     """This rank's box of a DTensor."""
-    if any(placement.is_partial() for placement in spec.placements):
-        raise TypeError(f"{name} is a DTensor with a pending reduction. Redistribute it first")
-    coordinate = spec.mesh.get_coordinate()
-    return _locate(
-        tuple(shape), spec.mesh, spec.placements, None if coordinate is None else tuple(coordinate)
+    mesh, placements = spec.mesh, spec.placements
+    if (coordinate := mesh.get_coordinate()) is None:
+        return Box.whole([0]), Replicas(0, 1)
+    if not _is_boxes(tuple(mesh.shape), placements):
+        raise TypeError(
+            f"{name} is a DTensor with placements {placements}. Redistribute it to shards or replicas"
+        )
+    dims = tuple(dim for dim, placement in enumerate(placements) if placement.is_replicate())
+    replicas = Box.whole([mesh.shape[dim] for dim in dims])
+    place = Box(tuple(coordinate[dim] for dim in dims), ()).offset_in(replicas)
+    box = _box(tuple(shape), tuple(mesh.shape), tuple(coordinate), placements)
+    return box, Replicas(place, replicas.volume, (mesh, dims))
+
+
+@lru_cache(maxsize=4096)
+def _box(
+    shape: tuple[int, ...], mesh_shape: tuple[int, ...], coordinate: tuple[int, ...], placements: Any
+) -> Box:
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+
+    local_shape, start = _compute_local_shape_and_global_offset(
+        shape, mesh_shape, list(coordinate), placements
     )
+    return Box(start, local_shape)
+
+
+def _is_boxes(mesh_shape: tuple[int, ...], placements: Sequence[Any]) -> bool:
+    """A strided shard is a box only where later mesh dimensions undo the stride, as in FSDP2 over TP."""
+    for index, placement in enumerate(placements):
+        if placement.is_partial():
+            return False
+        if (stride := getattr(placement, "split_factor", 1)) != 1:
+            later = zip(mesh_shape[index + 1 :], placements[index + 1 :], strict=True)
+            if stride != math.prod(
+                size for size, other in later if getattr(other, "dim", None) == placement.dim
+            ):
+                return False
+    return True
 
 
 def divide(held: list[Entry], place: int, size: int) -> Iterator[Entry]:

@@ -68,6 +68,7 @@ class Link:
         self._listener.join()
 
     def _hang_up(self) -> None:
+        self.is_lost = True
         with suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
@@ -82,6 +83,7 @@ class Link:
                     self._changed.notify_all()
                 self._on_event(event)
         except (OSError, ValueError) as error:
+            self.is_lost = True
             self._channel.close()
             self._on_event({"type": "lost", "error": self._interrupted(error)})
         finally:

@@ -11,7 +11,7 @@ from outlast_checkpoint.errors import CheckpointCorruptError
 from outlast_checkpoint.layout import locate
 from outlast_checkpoint.manifest import Piece
 from outlast_checkpoint.reading import Reader, Span
-from outlast_checkpoint.tree.objects import is_dtensor, local_part
+from outlast_checkpoint.tree.objects import is_dtensor, is_plain, local_part
 
 STAGING_BYTES = 32 << 20
 
@@ -51,7 +51,7 @@ class _Loader:
     def add(self, target: Target) -> None:
         name, tensor, box = target
         pieces = self._reader.manifest.pieces.get(name, [])
-        plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+        plain = is_plain(tensor)
         if plain and box is None and len(pieces) == 1 and pieces[0].box is None:
             self._spans[pieces[0].rank].append(Span(pieces[0].offset, tensor.nbytes, tensor.data_ptr()))
             return

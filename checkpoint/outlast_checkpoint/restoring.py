@@ -1,6 +1,7 @@
 """Choosing a checkpoint that all ranks can load, and loading it. All ranks take the same path here."""
 
 import logging
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,7 @@ class Restore:
             try:
                 self._load(candidate, state)
             except CheckpointCorruptError as error:
+                traceback.clear_frames(error.__traceback__)  # frees what this attempt allocated
                 damage.append(f"Step {candidate.checkpoint.step}: {error}")
                 logger.warning("The checkpoint of step %d is damaged: %s", candidate.checkpoint.step, error)
                 continue

@@ -69,6 +69,7 @@ class Attachment:
         """A dead keeper is replaced by whoever started it, at the address where the other ranks will look."""
         assert self._link and self.session, "join comes first"
         if self._link.is_lost:
+            self._link.close()
             address = self._link.address
             if self.own_keeper:
                 self.own_keeper.close()
@@ -113,7 +114,7 @@ class Attachment:
             address = self.own_keeper.address
         else:
             self.close()
-            address = self._start_keeper(host_for([node for node, _, _ in offers]), this_node(), token)
+            address = self._start_keeper(host_for([node for node, _, _ in offers], group), this_node(), token)
         self._attach(address)
         return replace(group, keepers=group.exchange(address)), seed
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from outlast_checkpoint.copying import DeviceCopy, copy_on_cpu
 from outlast_checkpoint.errors import CheckpointError
 from outlast_checkpoint.layout import Layout
 from outlast_checkpoint.memory import SharedMemory
-from outlast_checkpoint.tree.encoding import Encoder
 from outlast_checkpoint.tree.objects import local_part
 
 
@@ -42,7 +42,7 @@ class Slot:
         if self.memory is None:
             threading.Thread(target=allocate, name="checkpoint-allocate", daemon=True).start()
 
-    def fill(self, layout: Layout, tensors: Mapping[str, torch.Tensor], steady: set[int]) -> "DeviceCopy":
+    def fill(self, layout: Layout, tensors: Mapping[str, torch.Tensor], steady: set[int]) -> DeviceCopy:
         """Tensors on a GPU whose storage is in `steady` are copied beside whatever it runs next."""
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(layout)
@@ -54,8 +54,7 @@ class Slot:
             if on_gpu:
                 self._pin()
                 return DeviceCopy(self._views, sources, steady)
-            if sources:
-                torch._foreach_copy_(self._views, sources)
+            copy_on_cpu(self._views, sources, layout.size)
             return DeviceCopy([], [], steady)
 
     def close(self) -> None:
@@ -95,50 +94,3 @@ class Slot:
         # Holds the memory, so that it is never unmapped while still registered.
         self._unpin = weakref.finalize(self, lambda _: runtime.cudaHostUnregister(address), self.memory)
         self._unpin.atexit = False
-
-
-class DeviceCopy:
-    """Copies from GPUs that have been queued and may not have finished."""
-
-    def __init__(self, views: list[torch.Tensor], sources: list[torch.Tensor], steady: set[int]) -> None:
-        self.events: list[tuple[torch.device, torch.cuda.Event]] = []
-        self._sources = sources  # their memory must not be reused before the copy ends
-        later: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        for view, source in zip(views, sources, strict=True):
-            if not source.is_cuda:
-                view.copy_(source)
-            elif source.untyped_storage().data_ptr() in steady:
-                later.setdefault(source.device, []).append((view, source))
-            else:
-                later.setdefault(source.device, [])
-                view.copy_(source, non_blocking=True)  # on the current stream: ahead of what may change it
-        for device, copies in later.items():
-            stream = torch.cuda.Stream(device)
-            stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(stream):
-                for view, source in copies:
-                    view.copy_(source, non_blocking=True)
-            self.events.append((device, stream.record_event(torch.cuda.Event(blocking=True))))
-
-    def hold_back_devices(self) -> None:
-        """Work queued from now on starts after the copy. The CPU does not wait."""
-        for device, event in self.events:
-            torch.cuda.current_stream(device).wait_event(event)
-
-    def wait(self) -> None:
-        for _, event in self.events:
-            event.synchronize()
-        self._sources = []
-
-
-def steady_storages(encoder: Encoder) -> set[int]:
-    """Parameters and optimizer state, which only an optimizer step changes, unlike buffers."""
-    tensors: list[Any] = [parameter for module in encoder.modules for parameter in module.parameters()]
-    tensors += [
-        value for owner in encoder.optimizers for slots in owner.state.values() for value in slots.values()
-    ]
-    return {
-        local_part(tensor).untyped_storage().data_ptr()
-        for tensor in tensors
-        if isinstance(tensor, torch.Tensor) and tensor.is_cuda and not tensor.is_sparse
-    }

@@ -45,6 +45,7 @@ def main(folder, steps, shape):
     from torch.distributed.checkpoint.state_dict import get_state_dict
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     early = Checkpointer(folder / "grids")  # made before there is a process group
     dist.init_process_group("gloo")
@@ -60,6 +61,12 @@ def main(folder, steps, shape):
         if name == "adam":
             weights, moments = get_state_dict(model, optimizer)
             save_dcp({"model": weights, "optimizer": moments}, checkpoint_id=folder / f"dcp-{steps}")
+
+    if len(shape) == 2:
+        model = make_model(2)
+        parallelize_module(model, mesh["shard"], {"2": ColwiseParallel(), "3": RowwiseParallel()})
+        with Checkpointer(folder / "tensor-parallel") as checkpoints:
+            checkpoints.save(steps, {"model": fully_shard(model, mesh=mesh["replicate"])})
 
     def grids(seed, turn):
         options = [Shard(0), Shard(1), Shard(2), Replicate()]

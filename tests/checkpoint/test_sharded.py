@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 from outlast_checkpoint import Checkpointer, export, import_dcp, list_checkpoints
+from support.checkpoints import assert_same
 
 SCRIPT = Path(__file__).with_name("sharded_job.py")
 job = runpy.run_path(str(SCRIPT))
@@ -18,12 +20,26 @@ job = runpy.run_path(str(SCRIPT))
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Six steps: two on 3 ranks, two on 2 replicas of 2 shards, and two on 2 ranks."""
+    """Six steps: two on 3 ranks, two on 2 replicas of 2 shards, and two on 2 nodes of 1 rank."""
     folder = tmp_path_factory.mktemp("sharded")
-    for steps, shape in [(2, [3]), (4, [2, 2]), (6, [2])]:
-        launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-        launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={math.prod(shape)}"]
-        subprocess.run([sys.executable, *launcher, SCRIPT, folder, str(steps), *map(str, shape)], check=True)
+    for steps, shape, nodes in [(2, [3], 1), (4, [2, 2], 1), (6, [2], 2)]:
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            port = placeholder.getsockname()[1]
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        command += [f"--nnodes={nodes}", f"--nproc-per-node={math.prod(shape) // nodes}"]
+        arguments = [SCRIPT, folder, str(steps), *map(str, shape)]
+        launchers = [subprocess.Popen([*command, f"--node-rank={node}", *arguments]) for node in range(nodes)]
+        try:
+            assert [launcher.wait() for launcher in launchers] == [0] * nodes
+        finally:
+            for launcher in launchers:
+                launcher.terminate()
     return folder
 
 
@@ -64,6 +80,13 @@ def test_tensors_sharded_along_any_dimension_come_together(folder):
             state = {"grids": None}
             checkpoints.restore(state, step=step)
             assert all(tensor.equal(job["grid"](step + index)) for index, tensor in enumerate(state["grids"]))
+
+
+def test_fsdp_over_tensor_parallelism_comes_together(folder):
+    state = {"model": job["make_model"](1)}
+    with Checkpointer(folder / "tensor-parallel") as checkpoints:
+        assert checkpoints.restore(state) == 4
+    assert_same(state, {"model": job["make_model"](2)})
 
 
 def test_a_sharded_model_is_exported_whole(folder, tmp_path):

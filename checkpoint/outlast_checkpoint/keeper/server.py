@@ -1,5 +1,6 @@
 """The keeper's process: a thread for each connection, and one for each save in flight."""
 
+import gc
 import hmac
 import json
 import os
@@ -64,7 +65,7 @@ class Server:
         self._control.send({"flushed": number})
 
     def converse(self, connection: socket.socket) -> None:
-        with suppress(OSError, ValueError), Channel(connection) as channel:
+        with suppress(OSError, ValueError, RecursionError), Channel(connection) as channel:
             if not self._is_welcome(channel):
                 return
             while True:
@@ -224,6 +225,8 @@ class Server:
                     holdings.prune()
                     self._in_flight.remove(part)
                     self._changed.notify_all()
+                if save.board.error:
+                    gc.collect()  # tracebacks refer to the snapshot's memory, in cycles
 
         _spawn(run)
 

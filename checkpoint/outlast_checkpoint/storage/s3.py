@@ -10,7 +10,7 @@ import fsspec
 from outlast_checkpoint.errors import StorageDeniedError
 from outlast_checkpoint.storage.base import CHUNK_SIZE, Storage, Trouble
 
-PARTS_AT_ONCE = 6
+PARTS_AT_ONCE = 10
 MAX_PARTS = 10_000
 
 _CLIENT_SETTINGS = {
@@ -21,6 +21,28 @@ _CLIENT_SETTINGS = {
     "s3": {"payload_signing_enabled": False},
 }
 _PASSING_CODES = {"RequestTimeout", "OperationAborted", "IncompleteBody", "InternalError", "SlowDown"}
+
+
+class _Body(io.RawIOBase):
+    """A part as a file. botocore takes no memoryview, and bytes would be a copy of each part in flight."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = bytes(self._data[self._position :][: size if size >= 0 else None])
+        self._position += len(chunk)
+        return chunk
 
 
 class S3Storage(Storage):
@@ -45,8 +67,12 @@ class S3Storage(Storage):
             return self._attempt("write", path, lambda: self._call(method, path, **arguments))
 
         def send(number: int) -> dict[str, Any]:
-            body = bytes(data[(number - 1) * part_size : number * part_size])
-            reply = call("upload_part", UploadId=upload, PartNumber=number, Body=body)
+            part = data[(number - 1) * part_size : number * part_size]
+            reply = self._attempt(
+                "write",
+                path,
+                lambda: self._call("upload_part", path, UploadId=upload, PartNumber=number, Body=_Body(part)),
+            )
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         upload = call("create_multipart_upload")["UploadId"]

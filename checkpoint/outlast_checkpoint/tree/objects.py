@@ -50,6 +50,11 @@ def local_part(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are simply the bytes at its address."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same view of the same memory, as tied weights are."""
     local = local_part(tensor)
