@@ -107,9 +107,10 @@ def test_a_script_ends_as_it_would_in_a_new_interpreter(start, fresh, source):
 )
 def test_an_exception_goes_to_the_worker_instead_of_the_output(start, tmp_path, preamble, printed):
     with socket.socket(socket.AF_UNIX) as worker:
-        worker.bind(str(tmp_path / "s"))
+        worker.bind(f"\0{tmp_path}")
         worker.listen()
-        result = start(f"{preamble}\nraise ValueError('a bug')").run(OUTLAST_CONTROL=str(tmp_path / "s"))
+        worker.setblocking(False)
+        result = start(f"{preamble}\nraise ValueError('a bug')").run(OUTLAST_CONTROL=str(tmp_path))
         with worker.accept()[0] as connection, connection.makefile() as messages:
             report = messages.read()
 

@@ -49,6 +49,13 @@ def test_an_import_that_is_unsafe_to_share_is_left_to_the_script(start, install,
     assert slot.run(RANK="0", LOCAL_RANK="0", JUST_SPAWNED="1") == (0, "[True, False]\n")
 
 
+def test_an_import_that_only_copies_the_environment_depends_on_none_of_it(start, install):
+    install("first", "everything = dict(os.environ), os.environ.copy(), list(os.environ.values())")
+    slot = start(f"import first, second\n{REPORT}", env=install("second") | {"SHARD": "1"})
+
+    assert slot.run(SHARD="2") == (0, "[True, True]\n")
+
+
 def test_an_import_that_read_a_variable_is_redone_when_that_variable_changes(start, install):
     slot = start("import first; print(first.shard)", env=install("first", "shard = os.getenv('SHARD')"))
 

@@ -10,7 +10,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -29,13 +29,14 @@ OPTIONAL_MODULES = (
     "outlast_checkpoint.checkpointer",
 )
 
-# Native code reads these as it loads, where no record of Python's own reads can see it.
-NATIVE_PREFIXES = (
+# Read at import in ways that cannot be recorded: by native code, or by a search for the prefix.
+UNRECORDED_PREFIXES = (
     *("PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_", "OPENSSL_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "DNNL_", "ONEDNN_", "NPY_"),
-    *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_", "TQDM_"),
+    *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_"),
+    *("TQDM_", "FSSPEC_"),
 )
-NATIVE_NAMES = ("LANG", "TZ")
+UNRECORDED_NAMES = ("LANG", "TZ")
 # Read when a process group is made or CUDA starts, or else applied by us after the fork.
 LATE_PREFIXES = ("TORCH_NCCL_", "TORCH_FR_", "TORCH_DISABLE_SHARE_RDZV_", "TORCH_HOME", "PYTORCH_NVML_")
 LATE_NAMES = ("OMP_NUM_THREADS", "PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
@@ -83,8 +84,8 @@ class Warmth:
     def depends_on(self, name: str) -> bool:
         if name in LATE_NAMES:
             return False
-        is_native = name in NATIVE_NAMES or name.startswith(NATIVE_PREFIXES)
-        return name in self._read or (is_native and not name.startswith(LATE_PREFIXES))
+        is_listed = name in UNRECORDED_NAMES or name.startswith(UNRECORDED_PREFIXES)
+        return name in self._read or (is_listed and not name.startswith(LATE_PREFIXES))
 
     def conflicts(self, environment: Mapping[str, str]) -> list[str]:
         """The variables with which the imports might have gone otherwise."""
@@ -108,21 +109,21 @@ class Warmth:
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
         read, plain, before = self._read, type(os.environ), dict(os.environ)
+        walk: list[str] = []
 
         class Recording(plain):  # type: ignore[valid-type, misc]
+            # Going through everything in order, as a copy or a search for a prefix does, reads nothing yet.
+            def __iter__(self) -> Iterator[str]:
+                walk[:] = reversed(names := list(super().__iter__()))
+                return iter(names)
+
             def __getitem__(self, name: str) -> str:
-                read.add(name)
+                if walk and walk[-1] == name:
+                    walk.pop()
+                else:
+                    walk.clear()
+                    read.add(name)
                 return super().__getitem__(name)
-
-            # Looking through everything for a prefix, as tqdm does, is not a read of every variable.
-            def copy(self) -> dict[str, str]:
-                return {name: plain.__getitem__(self, name) for name in self}
-
-            def items(self) -> ItemsView[str, str]:
-                return self.copy().items()
-
-            def values(self) -> ValuesView[str]:
-                return self.copy().values()
 
         gc.disable()
         os.environ.__class__ = Recording
