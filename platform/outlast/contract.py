@@ -22,6 +22,15 @@ def agent_name(node: str) -> str:
     return f"outlast-agent-{node}"
 
 
+class NodeFinding(BaseModel):
+    """Something that went wrong on a node."""
+
+    node: str
+    kind: str
+    """A kind of `outlast.failures.verdicts`, or "straggler"."""
+    evidence: str
+
+
 class Directive(BaseModel):
     """What the controller wants of a job now."""
 
@@ -34,6 +43,8 @@ class Directive(BaseModel):
     """Why fewer than `min_workers` are granted, when that is so."""
     lost_nodes: list[str] = []
     """Nodes once granted to this job that are known to be gone."""
+    node_faults: dict[str, NodeFinding] = {}
+    """Fatal hardware signals on this job's nodes, by node. They outrank the text of a log."""
     cancel: bool = False
 
 
@@ -70,5 +81,7 @@ class Report(BaseModel):
     """Workers that exist on each node. Capacity taken from a job is free once it is gone from here."""
     silent_nodes: list[str] = []
     """Nodes on which this job has lost contact with a worker since the last report."""
+    findings: list[NodeFinding] = []
+    """Failures that name a node and are not the script's own, and stragglers, since the last report."""
     useful_workers: int | None = None
     """The most workers that the job can use, when its script sets a limit."""
