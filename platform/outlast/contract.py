@@ -15,6 +15,8 @@ from outlast.spec import JobSpec
 
 ADDRESS_VARIABLE = "OUTLAST_CONTROLLER_ADDRESS"
 TOKEN_VARIABLE = "OUTLAST_SUPERVISOR_TOKEN"
+RAY_ADDRESS_VARIABLE = "OUTLAST_RAY_ADDRESS"
+"""Ray's own job runner guesses the address, and guesses wrong on a machine with two clusters."""
 RAY_NAMESPACE = "outlast"
 
 

@@ -101,7 +101,7 @@ class RayLink:
             "submission_id": _submission_id(job, epoch),
             "entrypoint": "exec " + shlex.join([sys.executable, "-m", "outlast.supervisor", job, str(epoch)]),
             "metadata": {"name": name, "outlast_job": job},
-            "runtime_env": {"env_vars": environment},
+            "runtime_env": {"env_vars": environment | {contract.RAY_ADDRESS_VARIABLE: self.address}},
         }
         await self._call("POST", "", request)
 

@@ -1,5 +1,6 @@
 """The job's state and events, in the words that its owner reads."""
 
+from outlast.contract import NodeFinding
 from outlast.records import JobState, WorkerInfo
 from outlast.supervisor.group import Group, Phase
 from outlast.supervisor.incidents import Incident
@@ -15,6 +16,7 @@ class Narrator:
         self._failed_at: float | None = None
         self._announced_generation = 0
         self._size = 0
+        self._findings: list[NodeFinding] = []
         self._said: set[tuple[str, object]] = set()
 
     @property
@@ -34,6 +36,13 @@ class Narrator:
         if is_restart:
             self._journal.progress.restarts += 1
             self._failed_at = self._failed_at or now - incident.undetected_s
+
+    def implicate(self, node: str, kind: str, evidence: str) -> None:
+        self._findings.append(NodeFinding(node=node, kind=kind, evidence=evidence))
+
+    def take_findings(self) -> list[NodeFinding]:
+        findings, self._findings = self._findings, []
+        return findings
 
     def ready(self, trainer: Trainer, ready: Ready, now: float) -> None:
         journal, group = self._journal, self._group
@@ -62,6 +71,7 @@ class Narrator:
                 now, "straggler_recovered", f"{trainer} keeps up again, and has its full share back."
             )
         elif finding.kind == "slow":
+            self.implicate(trainer.slot.node, "straggler", finding.evidence)
             self._journal.note(
                 now, "straggler", f"{trainer} is slow, and gets fewer micro-batches: {finding.evidence}."
             )

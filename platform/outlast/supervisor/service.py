@@ -36,7 +36,8 @@ def _connect_to_ray() -> None:
     # Workers would inherit this job's runtime environment, and with it the supervisor's token.
     if config := os.environ.get(_JOB_CONFIG_VARIABLE):
         os.environ[_JOB_CONFIG_VARIABLE] = json.dumps({**json.loads(config), "runtime_env": {}})
-    ray.init("auto", namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    os.environ["RAY_ADDRESS"] = os.environ[contract.RAY_ADDRESS_VARIABLE]
+    ray.init(namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
 
 
 class Supervisor:
@@ -90,6 +91,9 @@ class Supervisor:
                 progress=progress,
                 events=self._take_events(now),
                 logs=logs,
+                findings=[
+ each.model_copy(update={"evidence": self._hide(each.evidence)})
+ for each in self._coordinator.narrator.take_findings()],
                 held=self._fleet.held,
                 silent_nodes=list(self._fleet.silent_nodes),
                 useful_workers=self._coordinator.group.useful_workers,
