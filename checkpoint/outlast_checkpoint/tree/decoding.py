@@ -356,7 +356,7 @@ def _loads_in_place(module: torch.nn.Module, template: Mapping[str, Any], value:
         members = (*part._parameters.values(), *part._buffers.values())
         own.update(member.data_ptr() for member in members if _is_dense(member))
     return type(module).load_state_dict is stock.load_state_dict and all(
-        _is_dense(tensor) and tensor is template.get(key) and tensor.data_ptr() in own
+        _is_dense(tensor) and tensor.data_ptr() in own and tensor is template.get(key)
         for key, tensor in value.items()
     )
 
