@@ -1,6 +1,7 @@
 """Ranks that hang, lag or compute wrongly are named and replaced. Bugs are not mistaken for them."""
 
 import pytest
+
 from support.training import LONG, Trial
 from support.waiting import wait_until
 
@@ -28,7 +29,11 @@ def test_ranks_in_different_collectives_are_a_bug_with_both_call_sites(cluster, 
     faults = [{"at": "forward", "step": 3, "rank": 1, "do": "barrier"}]
     trial = Trial(tmp_path, faults=faults).submit(cluster, workers=2)
     status = trial.finish("FAILED")
-    assert (status.failure.failure_class, status.failure.kind, status.restarts) == ("application", "collective_mismatch", 0)
+    assert (status.failure.failure_class, status.failure.kind, status.restarts) == (
+        "application",
+        "collective_mismatch",
+        0,
+    )
     assert "for inputs, labels, indices in step" in status.failure.traceback
     assert "in barrier" in status.failure.traceback
 
@@ -58,7 +63,9 @@ def test_a_corrupt_replica_is_outvoted_before_it_harms_the_model(cluster, tmp_pa
 
 def test_two_replicas_that_differ_go_back_to_the_last_agreed_state(cluster, tmp_path):
     faults = [{"at": "updated", "step": 7, "rank": 0, "do": "flip_weight"}]
-    trial = Trial(tmp_path, exact=True, faults=faults).submit(cluster, workers=2, checkpoint={"every": "4 steps"})
+    trial = Trial(tmp_path, exact=True, faults=faults).submit(
+        cluster, workers=2, checkpoint={"every": "4 steps"}
+    )
     trial.finish()
     trial.assert_undisturbed()
     assert "replicas_diverged" in trial.events("failure")[0]

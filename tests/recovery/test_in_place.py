@@ -1,6 +1,7 @@
 """Survivors keep their process, and the model comes out as if nothing had happened."""
 
 import pytest
+
 from support.training import LONG, Trial
 from support.waiting import wait_until
 

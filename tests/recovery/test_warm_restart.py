@@ -5,10 +5,10 @@ import signal
 
 import psutil
 import pytest
-from support.training import LONG, Trial
-from support.waiting import wait_until
 
 from outlast_checkpoint import list_checkpoints
+from support.training import LONG, Trial
+from support.waiting import wait_until
 
 ELASTIC = {"min": 1, "max": 3}
 
@@ -120,9 +120,13 @@ def test_a_job_that_keeps_dying_on_a_checkpoint_tries_the_one_before(cluster, tm
 def test_a_new_supervisor_resumes_from_storage(cluster, tmp_path):
     trial = Trial(tmp_path, **LONG).submit(cluster, workers=2, checkpoint={"every": "5 steps"})
     status = wait_until(lambda: (now := trial.job.status()).checkpoint_step and now, "a checkpoint")
-    (supervisor,) = [each for each in cluster.processes() if each.cmdline()[2:4] == ["outlast.supervisor", status.id]]
+    (supervisor,) = [
+        each for each in cluster.processes() if each.cmdline()[2:4] == ["outlast.supervisor", status.id]
+    ]
     supervisor.kill()
-    wait_until(lambda: not any(psutil.pid_exists(worker.pid) for worker in status.workers), "its trainers to end")
+    wait_until(
+        lambda: not any(psutil.pid_exists(worker.pid) for worker in status.workers), "its trainers to end"
+    )
     assert trial.finish().restarts == 1
     trial.assert_undisturbed()
     assert [record["step"] for record in trial.trace("step")].count(0) == 2

@@ -1,4 +1,4 @@
-"""A model with everything that makes recovery hard: dropout, BatchNorm, clipping, a scheduler, a short batch."""
+"""All that makes recovery hard: dropout, BatchNorm, clipping, a scheduler, a short batch."""
 
 import os
 import time
@@ -81,7 +81,12 @@ def validate(batch):
 # 6 steps an epoch, and the last has a batch of 14 in micro-batches of 4, 4, 4 and 2.
 data = Noisy(134)
 for step in run.steps(
-    data, 24, PLAN.get("micro_batch", 4), steps=PLAN.get("steps", 18), shuffle=PLAN.get("shuffle", True), num_workers=PLAN.get("loaders", 0)
+    data,
+    24,
+    PLAN.get("micro_batch", 4),
+    steps=PLAN.get("steps", 18),
+    shuffle=PLAN.get("shuffle", True),
+    num_workers=PLAN.get("loaders", 0),
 ):
     index = step.index
     counters["bodies"] += 1
@@ -116,8 +121,21 @@ for step in run.steps(
         dist.all_reduce(ranks := torch.ones(1))
         assert int(ranks) == run.world_size
     validation = run.evaluate(Noisy(21), validate, 4)["loss"] if step.ends_epoch else None
-    samples = sorted(int(name.split()[1]) for name, times in step.metrics.items() if name != "world" for _ in range(int(times)))
-    trace("step", step=index, rank=run.rank, world=round(step.metrics["world"]), loss=step.loss, samples=samples, validation=validation)
+    samples = sorted(
+        int(name.split()[1])
+        for name, times in step.metrics.items()
+        if name != "world"
+        for _ in range(int(times))
+    )
+    trace(
+        "step",
+        step=index,
+        rank=run.rank,
+        world=round(step.metrics["world"]),
+        loss=step.loss,
+        samples=samples,
+        validation=validation,
+    )
     if index == PLAN.get("break_at"):
         break
 

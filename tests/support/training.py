@@ -14,7 +14,16 @@ from outlast import JobSpec
 from support.waiting import wait_until
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-_CHANGES_THE_RESULT = ("dtype", "exact", "autocast", "steps", "micro_batch", "sharded", "evaluate_first", "break_at")
+_CHANGES_THE_RESULT = (
+    "dtype",
+    "exact",
+    "autocast",
+    "steps",
+    "micro_batch",
+    "sharded",
+    "evaluate_first",
+    "break_at",
+)
 
 LONG = {"steps": 400, "pace": 0.1}
 """Lasts until the test has done what it wants from outside, and hurries from then on."""
@@ -26,7 +35,13 @@ class Trial:
         self.plan = {**plan, "out": str(folder)}
 
     def run_alone(self, ranks=None, env=None, check=True):
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
         command = [sys.executable, *(torchrun if ranks else []), SCRIPTS / self.script]
         env = os.environ | {"PLAN": json.dumps(self.plan)} | (env or {})
         result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
@@ -35,7 +50,9 @@ class Trial:
 
     def submit(self, cluster, env=None, **spec):
         env = {"PLAN": json.dumps(self.plan), **(env or {})}
-        self.job = cluster.client.submit(JobSpec(name="trial", run=f"python {self.script}", workdir=SCRIPTS, env=env, **spec))
+        self.job = cluster.client.submit(
+            JobSpec(name="trial", run=f"python {self.script}", workdir=SCRIPTS, env=env, **spec)
+        )
         return self
 
     def finish(self, state="SUCCEEDED"):
@@ -51,7 +68,9 @@ class Trial:
         return status
 
     def story(self):
-        return "\n".join([*(f"{event.type}: {event.message}" for event in self.job.events()), str(self.job.status())])
+        return "\n".join(
+            [*(f"{event.type}: {event.message}" for event in self.job.events()), str(self.job.status())]
+        )
 
     def events(self, type):
         return [event.message for event in self.job.events() if event.type == type]
@@ -81,7 +100,9 @@ class Trial:
 
     def assert_undisturbed(self):
         """The model, the losses and the data are those of one process that nothing happened to."""
-        weights, steps = _undisturbed(self.script, json.dumps({key: self.plan[key] for key in _CHANGES_THE_RESULT if key in self.plan}))
+        weights, steps = _undisturbed(
+            self.script, json.dumps({key: self.plan[key] for key in _CHANGES_THE_RESULT if key in self.plan})
+        )
         tolerance = 0 if self.plan.get("exact") else 1e-7
         torch.testing.assert_close(self.weights(), weights, rtol=tolerance, atol=tolerance)
         for record in self.trace("step"):

@@ -99,6 +99,8 @@ class Coordinator:
                 trainer.ready = news
                 self.narrator.ready(trainer, news, now)
                 self.group.learn(news, now)
+                if trainer.preempted:
+                    trainer.retiring_since = now
             case said.Settled():
                 trainer.has_state = trainer.settled = True
             case said.Paused():
@@ -107,6 +109,7 @@ class Coordinator:
                 trainer.handed_over = news.step
             case said.Finished():
                 trainer.finished = True
+                trainer.preempted &= not news.completed
             case said.Preempted():
                 self._heed_notice(trainer, now)
             case said.Finding():
@@ -159,7 +162,7 @@ class Coordinator:
             )
 
     def _check_stranded(self, trainer: Trainer, now: float) -> None:
-        """A script's own collective does not end when a peer goes silent, and keeps it from hearing orders."""
+        """A script's own collective outlasts a silent peer, and keeps the trainer from hearing orders."""
         pulse = trainer.pulse
         if not (pulse.in_own_collective and pulse.wait and pulse.wait.seconds > _STRANDED_S):
             return
@@ -185,7 +188,7 @@ class Coordinator:
             has_spare = any(
                 each.ready and each.slot.strikes <= trainer.slot.strikes for each in self.roster.newcomers
             )
-            # Once a new process in the same slot has proved no faster, only going elsewhere or without can help.
+            # If a new process in this slot was no faster, only going elsewhere or without can help.
             pays = finding.kind == "a_drag" or (
                 finding.kind == "too_slow" and (has_spare or not trainer.slot.strikes)
             )
@@ -206,6 +209,10 @@ class Coordinator:
         if self.outcome:
             return
         roster, trainer = self.roster, incident.trainer
+        if fault := self._directive.node_faults.get(incident.node or ""):
+            incident = replace(incident, verdict=verdict_for(fault.kind, fault.evidence))
+        elif incident.node and not incident.is_bug:
+            self.narrator.implicate(incident.node, incident.verdict.kind, incident.verdict.evidence)
         harms_group = trainer.rank is not None if trainer else incident.node is None
         if harms_group:
             self.journal.interrupted(now, incident.undetected_s)
@@ -230,7 +237,7 @@ class Coordinator:
                 self.group.stop(now)
 
     def _doubt_checkpoint(self) -> None:
-        """The last attempt that the job will get tries the checkpoint before the one that it keeps dying on."""
+        """The job's last attempt tries the checkpoint before the one that it keeps dying on."""
         loop, journal = self.group.loop, self.journal
         if (
             loop

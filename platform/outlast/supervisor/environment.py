@@ -56,6 +56,6 @@ def of_ranks(
 
 
 def _visible_gpus(neighbours: Sequence[Slot]) -> str:
-    """All of the job's GPUs on the node, so that NCCL can go direct, with each worker's first at its LOCAL_RANK."""
+    """The job's GPUs on the node, so that NCCL can go direct. Each worker's first is at its LOCAL_RANK."""
     rounds = zip_longest(*(slot.facts.gpus for slot in neighbours if slot.facts))
     return ",".join(gpu for gpus in rounds for gpu in gpus if gpu is not None)

@@ -4,8 +4,8 @@
                         |                                      ^  |
                         +--member lost--> REGROUPING ----------+  +--> HANDING_OVER --> DOWN
 
-Newcomers join only a paused group. Whatever cannot be done in place ends in DOWN, with a snapshot first if any
-member can still take one.
+Newcomers join only a paused group. Whatever cannot be done in place ends in DOWN, with a snapshot first if
+any member can still take one.
 """
 
 import signal
@@ -128,7 +128,9 @@ class Group:
             return
         if self.generation == 0 and len(slots) < self.most and roster.is_opening(now, GATHER_S):
             return
-        slots = self._enough(slots, [slot for slot in slots if now >= slot.benched_until])
+        slots = self._enough(
+            slots, [slot for slot in slots if roster.is_trusted(slot, now, free_disturbances=1)]
+        )
         # As under torchrun, the ranks of one node are consecutive.
         first_on_node = {slot.node: position for position, slot in reversed(list(enumerate(slots)))}
         founders = [roster.enlist(slot) for slot in sorted(slots, key=lambda slot: first_on_node[slot.node])]

@@ -29,7 +29,7 @@ class Stuck:
 def find_stuck(
     pulses: Sequence[Pulse], hang_timeout: float | None, longest_step_s: float | None
 ) -> Stuck | None:
-    """`pulses` are by rank. `hang_timeout` is None for auto, `longest_step_s` for a script that has no steps."""
+    """`pulses` are by rank. `hang_timeout` is None for auto, `longest_step_s` for a script without steps."""
     if any(pulse.excused for pulse in pulses):
         return None
     waits = {rank: pulse.wait for rank, pulse in enumerate(pulses) if pulse.wait}
@@ -47,7 +47,8 @@ def find_stuck(
         ]
         if not late:
             return None
-        evidence = f"never arrived at {waited.operation}, where {_ranks(list(waits))} waited for {waited.seconds:.0f} s"
+        waiting = _ranks(list(waits))
+        evidence = f"never arrived at {waited.operation}, where {waiting} waited for {waited.seconds:.0f} s"
         return Stuck(verdict_for("hang", evidence), late, waited.seconds, _stacks(pulses, late))
     # With nobody waiting for anybody, only a long silence of the whole group says anything.
     limit_s = max(_patience_s(pulse, hang_timeout if waits else None, longest_step_s) for pulse in pulses)

@@ -83,7 +83,7 @@ class Journal:
         progress.metrics.update(figures)
 
     def interrupted(self, now: float, undetected_s: float) -> None:
-        """The step under way is lost. What a script loses is not known, so none of its time counts as redone."""
+        """The step under way is lost. What a script loses is unknown, so none of it counts as redone."""
         if self.column == "productive":
             self.charge("redone" if self.reports_steps else "productive", now - undetected_s)
             self.charge("detecting", now)

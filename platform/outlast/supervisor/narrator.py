@@ -56,8 +56,8 @@ class Narrator:
                 self._once(now, "restored", f"Restored the state after step {ready.step}.", group.generation)
         if ready.micro_batches < group.max_workers:
             message = (
-                f"A step has {_count(ready.micro_batches, 'micro-batch', 'es')}, so the job uses no more workers "
-                "than that. A smaller micro_batch_size makes room for more."
+                f"A step has {_count(ready.micro_batches, 'micro-batch', 'es')}, so the job uses no more "
+                "workers than that. A smaller micro_batch_size makes room for more."
             )
             self._once(now, "notice", message)
         if ready.obstacle:

@@ -190,7 +190,7 @@ class Roster:
         self._disturbances.clear()
 
     def is_trusted(self, slot: Slot, now: float, free_disturbances: int) -> bool:
-        """Whether to grow onto a slot. The more often capacity has come and gone, the longer it must stay first."""
+        """Whether to grow onto a slot. The more often capacity has flapped, the longer it must stay."""
         recent = sum(
             slot.opened_at - _DISTURBANCE_MEMORY_S < at <= slot.ready_at for at in self._disturbances
         )

@@ -92,8 +92,9 @@ class Supervisor:
                 events=self._take_events(now),
                 logs=logs,
                 findings=[
- each.model_copy(update={"evidence": self._hide(each.evidence)})
- for each in self._coordinator.narrator.take_findings()],
+                    each.model_copy(update={"evidence": self._hide(each.evidence)})
+                    for each in self._coordinator.narrator.take_findings()
+                ],
                 held=self._fleet.held,
                 silent_nodes=list(self._fleet.silent_nodes),
                 useful_workers=self._coordinator.group.useful_workers,

@@ -133,6 +133,7 @@ def attended() -> Iterator[None]:
         raise
     except BaseException as exception:
         if _link:
+            exception.__traceback__ = exception.__traceback__ and exception.__traceback__.tb_next
             _link.send(Raised(capture(exception)))
             exception.outlast_reported = True  # type: ignore[attr-defined]
         raise

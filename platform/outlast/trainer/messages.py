@@ -180,3 +180,6 @@ class Finding(Message):
 @dataclass
 class Finished(Message):
     """Out of the loop, and so deaf to orders."""
+
+    completed: bool = True
+    """False when the script left it early."""

@@ -1,4 +1,4 @@
-"""Forward passes change buffers. Each micro-batch starts from the step's own, and micro-batch 0's are kept."""
+"""Forward passes change buffers. Each micro-batch starts from the step's, and micro-batch 0's are kept."""
 
 import torch
 from torch import nn

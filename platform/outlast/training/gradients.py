@@ -9,7 +9,7 @@ import torch
 
 from outlast.trainer.messages import Finding
 from outlast.training import replicas
-from outlast.training.balance import WINDOW_STEPS, Balancer
+from outlast.training.balance import Balancer
 from outlast.training.buckets import Shares
 from outlast.training.buffers import StepBuffers
 from outlast.training.errors import Interrupted, LoopUsageError, NonFiniteLossError
@@ -245,7 +245,7 @@ class Gradients:
         if repeated := {rank: share for rank, share in suspects.items() if share in failing.values()}:
             second = next(rank for rank, share in failing.items() if share == repeated[min(repeated)])
             self._blame_the_code(repeated, tally, f"and so did rank {second} when it replayed that")
-        evidence = f"it computed NaN or infinity in step {self._team.step}, and another rank did not from the same data"
+        evidence = f"it computed NaN or infinity in step {self._team.step}, which another rank's replay did not"
         self._team.denounce(replicas.Disagreement("corrupt", list(suspects), evidence))
 
     def _blame_the_code(self, failing: dict[int, range], tally: Tally, confirmation: str) -> NoReturn:
@@ -270,5 +270,5 @@ class Gradients:
             shares, tally.inner_seconds.tolist(), tally.outer_seconds.tolist()
         ):
             if team.link and team.channel.rank == 0:
-                evidence = f"it computes {change.ratio:.1f} times as long as the typical rank, after {WINDOW_STEPS} steps or more"
+                evidence = f"it computes {change.ratio:.1f} times as long as the typical rank"
                 team.link.send(Finding(team.generation, change.kind, [change.rank], evidence))

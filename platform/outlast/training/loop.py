@@ -85,7 +85,7 @@ class Loop:
         finally:
             self.running = False
             if team.link:
-                team.link.send(Finished())
+                team.link.send(Finished(completed=team.step >= self._total_steps))
             self._gradients.close()
         reseed(self._device, self._schedule.seed, "end")
 
@@ -200,7 +200,7 @@ class Loop:
 
 @contextmanager
 def _surviving_sigterm(supervised: bool) -> Iterator[None]:
-    """The link reports any signal that has a handler, and the supervisor then retires this trainer between steps."""
+    """The link reports a signal that has a handler, and the supervisor retires this trainer between steps."""
     is_ours = (
         supervised
         and threading.current_thread() is threading.main_thread()

@@ -26,7 +26,8 @@ def arithmetic_of(device: torch.device) -> str:
     """Replicas round alike, and so must stay identical, only where this is equal."""
     if device.type == "cuda":
         return f"{torch.__version__} {torch.cuda.get_device_name(device)}"
-    return f"{torch.__version__} {platform.machine()} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{torch.__version__} {platform.machine()} {instructions} {torch.get_num_threads()}"
 
 
 def compare(digests: Sequence[float | None], arithmetic: Sequence[str], what: str) -> Disagreement | None:

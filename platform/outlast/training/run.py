@@ -151,9 +151,9 @@ class Run:
     def evaluate(
         self, dataset: Any, fn: Measure, batch_size: int, *, collate_fn: Collate | None = None
     ) -> Any:
-        """The mean of `fn(batch)` over the dataset, in eval mode and without gradients. Call it on every rank.
+        """The mean of `fn(batch)` over the dataset, in eval mode and without gradients.
 
-        `fn` returns its batch's mean, or a dict of means, and the result has the same form.
+        Call it on every rank. `fn` returns its batch's mean, or a dict of means, and the result has the same form.
         """
         _check_counts(1, batch_size=batch_size)
         if not count_samples(dataset):

@@ -13,7 +13,7 @@ from outlast_checkpoint import Checkpointer, Group
 
 LOOP_STATE = "outlast.loop"
 SNAPSHOT_SHARE = 0.003
-"""Of the loop's time. Hashing and copying to the partner cost about twice as much again, in other processes."""
+"""Of the loop's time. Hashing and the partner's copy cost about twice as much again, in other processes."""
 _SLOT_POLL_S = 0.002
 
 

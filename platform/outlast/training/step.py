@@ -45,7 +45,7 @@ class Step:
         self._outcome = yield from self._gradients.compute()
 
     def backward(self, loss: torch.Tensor, weight: SupportsFloat | None = None) -> None:
-        """Take this micro-batch's unscaled mean loss. `weight` is what it is a mean over: by default, samples."""
+        """Take this micro-batch's unscaled mean loss. `weight` counts what it averages; samples by default."""
         self._gradients.current("backward").backward(loss, weight)
 
     def metric(self, name: str, value: SupportsFloat, reduce: Reduce = "mean") -> None:

@@ -25,7 +25,7 @@ class Tracked:
         self.scaler: torch.amp.GradScaler | None = None
         self.sharded = False
         self.lockstep = False
-        """Whether the forward pass has collectives of its own, so that all ranks must run it equally often."""
+        """Whether the forward pass has collectives, so that all ranks must run it equally often."""
         self._optimized = self._untracked = 0
 
     def add(self, state: Mapping[str, Any]) -> None:
@@ -68,8 +68,8 @@ class Tracked:
             self.survey()
         if self._untracked:
             raise LoopUsageError(
-                f"The optimizer updates {self._untracked} parameter(s) that belong to nothing tracked, so they "
-                "would be neither reduced nor saved. Pass their module to run.track() too"
+                f"The optimizer updates {self._untracked} parameter(s) that belong to nothing tracked, so "
+                "they would be neither reduced nor saved. Pass their module to run.track() too"
             )
         return [parameter for parameter in self.parameters if parameter.requires_grad]
 
@@ -108,7 +108,7 @@ class Tracked:
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The wrapping sum of the tensors' bits as 32-bit words. One pass on their device; any flipped bit shows."""
+    """The wrapping sum of the tensors' 32-bit words: one pass on their device, and any flipped bit shows."""
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():
