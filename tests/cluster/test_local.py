@@ -6,7 +6,6 @@ import os
 import signal
 import stat
 import subprocess
-import sys
 from contextlib import suppress
 
 import httpx
@@ -57,13 +56,6 @@ def running(job, restarts=0):
 def supervisor_of(cluster, job):
     (found,) = [p for p in cluster.processes() if p.cmdline()[1:4] == ["-m", "outlast.supervisor", job.id]]
     return found
-
-
-def use_ray(cluster, code, **options):
-    """Run `code` as another user of the cluster's Ray."""
-    daemon = psutil.Process(Home(cluster.home).plan().daemon_pid)
-    script = f"import ray; ray.init({cluster.info['ray_address']!r}, logging_level='ERROR')\n{code}"
-    return subprocess.Popen([sys.executable, "-c", script], env=daemon.environ(), text=True, **options)
 
 
 def test_gpus_are_divided_evenly_and_none_twice():
@@ -139,7 +131,7 @@ def test_cancel_is_forced_on_a_frozen_supervisor(cluster, waiter):
 def test_a_job_waits_for_what_other_users_of_ray_hold(cluster, waiter):
     hold = "a = ray.remote(num_cpus=1)(type('A', (), {})).remote(); ray.get(a.__ray_ready__.remote())"
     wait_until(lambda: not any(node.cpus_in_use for node in healthy(cluster)), "an empty cluster")
-    with use_ray(cluster, f"{hold}; input()", stdin=subprocess.PIPE) as other:
+    with cluster.use_ray(f"{hold}; input()", stdin=subprocess.PIPE) as other:
         wait_until(lambda: any(node.cpus_in_use for node in healthy(cluster)), "the other user's actor")
         job = cluster.client.submit(waiter.spec(workers=2))
         assert "other work on the Ray cluster" in job.status().reason
@@ -164,8 +156,7 @@ def test_killed_and_draining_nodes_are_seen_and_up_replaces_them(cluster):
     raylet = psutil.Process(killed.pid)
     helpers = raylet.children(recursive=True)
     raylet.kill()
-    client = "ray._private.worker.global_worker.gcs_client"
-    assert use_ray(cluster, f"{client}.drain_node({drained.id!r}, 2, 'test', 0)").wait() == 0
+    cluster.drain_with_ray(drained.id)
     wait_until(lambda: state_of(cluster, killed) == "LOST", "the killed node to be lost")
     wait_until(lambda: state_of(cluster, drained) == "DRAINING", "the drain to be seen")
     assert helpers and not any(helper.is_running() for helper in helpers)

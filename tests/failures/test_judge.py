@@ -60,7 +60,6 @@ def named(name, base=Exception):
         (named("CheckpointCorruptError")("connection reset"), "checkpoint_corrupt"),
         (named("StorageUnavailableError", OSError)("x"), "storage_transient"),
         (named("NonFiniteLossError")("x"), "nan_loss"),
-        (named("CollectiveMismatchError")("x"), "collective_mismatch"),
         (MirrorDown("a", 1), "declared_infrastructure"),
         (ApplicationError("uncorrectable ECC error"), "declared_application"),
         (

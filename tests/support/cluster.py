@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from outlast.client import Client
+from outlast.cluster.home import Home
 
 
 class Cluster:
@@ -47,6 +48,17 @@ class Cluster:
 
     def json(self, *args, **options):
         return json.loads(self.run(*args, "--json", **options).stdout)
+
+    def use_ray(self, code, **options):
+        """Run `code` as another user of the cluster's Ray."""
+        daemon = psutil.Process(Home(self.home).plan().daemon_pid)
+        script = f"import ray; ray.init({self.info['ray_address']!r}, logging_level='ERROR')\n{code}"
+        return subprocess.Popen([sys.executable, "-c", script], env=daemon.environ(), text=True, **options)
+
+    def drain_with_ray(self, node):
+        """Give the notice that a cloud's preemption would."""
+        client = "ray._private.worker.global_worker.gcs_client"
+        assert self.use_ray(f"{client}.drain_node({node!r}, 2, 'test', 0)").wait() == 0
 
     def processes(self):
         """Every live process that inherited this cluster's PLATFORM_HOME."""

@@ -48,10 +48,10 @@ class Trial:
         assert result.returncode == 0 or not check, result.stderr
         return result
 
-    def submit(self, cluster, env=None, **spec):
+    def submit(self, cluster, env=None, run=None, **spec):
         env = {"PLAN": json.dumps(self.plan), **(env or {})}
         self.job = cluster.client.submit(
-            JobSpec(name="trial", run=f"python {self.script}", workdir=SCRIPTS, env=env, **spec)
+            JobSpec(name="trial", run=run or f"python {self.script}", workdir=SCRIPTS, env=env, **spec)
         )
         return self
 

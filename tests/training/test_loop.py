@@ -125,7 +125,9 @@ def test_a_stream_draws_the_same_with_and_without_loader_workers():
     def drawn(num_workers):
         run, model, _ = start()
         batches = []
-        for step in run.steps(lambda step, micro: torch.randn(2, 4).double(), 4, 2, steps=3, num_workers=num_workers):
+        for step in run.steps(
+            lambda step, micro: torch.randn(2, 4).double(), 4, 2, steps=3, num_workers=num_workers
+        ):
             for batch in step:
                 batches.append(batch)
                 step.backward(model(batch).mean())

@@ -19,7 +19,12 @@ seeded = settings(max_examples=100, derandomize=True, deadline=None, database=No
 
 def epoch_of(schedule, epoch):
     steps = range(epoch * schedule.steps_per_epoch, (epoch + 1) * schedule.steps_per_epoch)
-    return [each for step in steps for micro in range(schedule.micro_batches(step)) for each in schedule.indices(step, micro)]
+    return [
+        each
+        for step in steps
+        for micro in range(schedule.micro_batches(step))
+        for each in schedule.indices(step, micro)
+    ]
 
 
 @seeded
@@ -50,7 +55,9 @@ def test_the_tree_adds_in_one_order_for_any_division(leaves, cuts):
             mine = TreeSum(leaves, lambda *pair: pair)
             for leaf in range(start, stop):
                 mine.push(leaf, 1, leaf)
-            assert [(each.start, each.span) for each in mine.subtrees] == subtrees_of(range(start, stop), leaves)
+            assert [(each.start, each.span) for each in mine.subtrees] == subtrees_of(
+                range(start, stop), leaves
+            )
             assert len(mine.subtrees) <= 2 * leaves.bit_length()
             for subtree in mine.subtrees:
                 whole.push(subtree.start, subtree.span, subtree.value)
@@ -64,7 +71,10 @@ def observe(balancer, paces, steps, micro_batches=12, noise=0.0):
     generator, changes = random.Random(0), []
     for step in range(steps):
         shares = balancer.shares(micro_batches)
-        inner = [len(share) * pace * (1 + generator.expovariate(1) * noise) for share, pace in zip(shares, paces, strict=True)]
+        inner = [
+            len(share) * pace * (1 + generator.expovariate(1) * noise)
+            for share, pace in zip(shares, paces, strict=True)
+        ]
         changes += [(step, *change[:2]) for change in balancer.observe(shares, inner, [0.001] * len(paces))]
     return changes
 
@@ -77,7 +87,9 @@ def test_a_slow_rank_is_found_within_20_steps_and_relieved_until_it_recovers():
     assert [len(share) for share in balancer.shares(12)] == [4, 4, 4]
 
 
-@pytest.mark.parametrize(("pace", "micro_batches", "verdicts"), [(0.06, 48, []), (0.055, 3, ["too_slow"]), (0.5, 12, ["a_drag"])])
+@pytest.mark.parametrize(
+    ("pace", "micro_batches", "verdicts"), [(0.06, 48, []), (0.055, 3, ["too_slow"]), (0.5, 12, ["a_drag"])]
+)
 def test_a_slow_rank_is_replaced_only_when_that_pays(pace, micro_batches, verdicts):
     changes = observe(Balancer(3), [0.03, 0.03, pace], 100, micro_batches)
     assert [kind for _, kind, _ in changes] == ["slow", *verdicts]

@@ -21,8 +21,8 @@ _WHATEVER_THE_MESSAGE = _by_name(
         "checkpoint_corrupt": "CheckpointCorruptError",
         "storage_denied": "StorageDeniedError",
         "storage_transient": "StorageUnavailableError",
+        "worker_lost": "SaveInterruptedError",
         "nan_loss": "NonFiniteLossError",
-        "collective_mismatch": "CollectiveMismatchError",
     }
 )
 # Neither a machine nor a network raises these, so any alarming words in their messages are the user's own.

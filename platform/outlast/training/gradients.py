@@ -245,7 +245,9 @@ class Gradients:
         if repeated := {rank: share for rank, share in suspects.items() if share in failing.values()}:
             second = next(rank for rank, share in failing.items() if share == repeated[min(repeated)])
             self._blame_the_code(repeated, tally, f"and so did rank {second} when it replayed that")
-        evidence = f"it computed NaN or infinity in step {self._team.step}, which another rank's replay did not"
+        evidence = (
+            f"it computed NaN or infinity in step {self._team.step}, which another rank's replay did not"
+        )
         self._team.denounce(replicas.Disagreement("corrupt", list(suspects), evidence))
 
     def _blame_the_code(self, failing: dict[int, range], tally: Tally, confirmation: str) -> NoReturn:

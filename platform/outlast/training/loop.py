@@ -22,6 +22,7 @@ from outlast.training.seeding import reseed
 from outlast.training.step import Step
 from outlast.training.team import Standing, Team
 from outlast.training.tracked import Tracked
+from outlast_checkpoint import SaveInterruptedError
 
 REPORT_EVERY_S = 0.05
 
@@ -129,11 +130,18 @@ class Loop:
                 if team.step < self._total_steps:
                     return True
                 if saver.enabled:
-                    team.audit()
-                    team.channel.await_future(saver.save(team.step, durable=True))
+                    self._store_final()
                 return False
             except Interrupted as interruption:
                 team.lose_group(interruption)
+
+    def _store_final(self) -> None:
+        self._team.audit()
+        saved = self._saver.save(self._team.step, durable=True)
+        try:
+            self._team.channel.await_future(saved)
+        except SaveInterruptedError as error:
+            raise Interrupted(f"Connection closed by peer during the final checkpoint: {error}") from error
 
     def _act_on(self, ballot: Ballot) -> None:
         wanted = self._saver.wanted(ballot)

@@ -16,8 +16,8 @@ from outlast.trainer.messages import Message
 from outlast.worker import workspace
 from outlast.worker.attendant import FROZEN_AFTER_S, Attendant
 from outlast.worker.news import LEASE_S, Exited, Facts, Item, KeeperNews, Outbox, Setup, Trouble
-from outlast.worker.probes import StopWatch
-from outlast_checkpoint import Keeper
+from outlast.worker.probes import StopWatch, interface_with
+from outlast_checkpoint import Keeper, errors
 from outlast_checkpoint.keeper.wire import Address
 
 _LOOK_EVERY_S = 0.25
@@ -43,7 +43,9 @@ class Worker:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         # The keeper uploads with the job's credentials too.
         os.environ.update(setup.env)
-        os.environ.pop(contract.TOKEN_VARIABLE, None)
+        # Gloo would go by the host's name, which on many systems stands for a loopback address.
+        if interface := interface_with(self._host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         workdir = await asyncio.to_thread(workspace.unpack, setup.job_id, code)
         self._template = await Template.start(
             setup.argv, cwd=workdir, env=os.environ, node_template=await self._node_template()
@@ -63,6 +65,8 @@ class Worker:
 
     def _start_keeper(self, **old_address: Any) -> None:
         def on_event(event: dict[str, Any]) -> None:
+            if "error" in event and isinstance(errors.from_json(event["error"]), errors.SaveInterruptedError):
+                return  # The loss of the rank is the news, and the loop takes that checkpoint again.
             self._loop.call_soon_threadsafe(
                 self._hear_keeper, KeeperNews(event["type"], event["step"], event["message"])
             )

@@ -1,4 +1,4 @@
-"""What the kernel says of a process, which holds even when the process can say nothing."""
+"""What the kernel says of a process or its machine, which holds even when the process can say nothing."""
 
 import time
 from contextlib import suppress
@@ -52,6 +52,13 @@ class Activity:
             self._working = runnable or abs(cpu_s - self._cpu_s) > _WORKING_SHARE * (now - self._looked_at)
             self._looked_at, self._cpu_s = now, cpu_s
         return self._working
+
+
+def interface_with(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next(
+        (name for name, addresses in interfaces if any(each.address == address for each in addresses)), None
+    )
 
 
 def oom_kills() -> int:
