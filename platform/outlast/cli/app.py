@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outlast.cli import checkpoint, cluster, explain, jobs
+from outlast.cli import checkpoint, cluster, explain, health, jobs
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -30,9 +30,11 @@ for command in (
     cluster.up,
     cluster.down,
     cluster.nodes,
+    health.doctor,
     explain.explain,
 ):
     app.command()(command)
+app.add_typer(health.node_app, name="node")
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

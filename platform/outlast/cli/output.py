@@ -19,8 +19,8 @@ _CONTROL = re.compile(
 )
 _STATE_COLOURS = {
     "green": ("RUNNING", "SUCCEEDED", "HEALTHY"),
-    "red": ("FAILED", "LOST"),
-    "yellow": ("RECOVERING", "WAITING_TO_RETRY", "DRAINING", "CANCELLED"),
+    "red": ("FAILED", "LOST", "QUARANTINED"),
+    "yellow": ("RECOVERING", "WAITING_TO_RETRY", "CORDONED", "DRAINING", "CANCELLED"),
 }
 
 

@@ -2,7 +2,8 @@
 
 from outlast.client.errors import ClientError, ClusterUnavailable, JobNotFound, Refused, Unauthorized
 from outlast.client.jobs import Client, Job
-from outlast.controller.messages import JobStatus, LogLine, NodeState, NodeStatus, Update
+from outlast.client.nodes import Node
+from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeState, NodeStatus, Update
 from outlast.records import Event, JobState
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "JobState",
     "JobStatus",
     "LogLine",
+    "Node",
+    "NodeReport",
     "NodeState",
     "NodeStatus",
     "Refused",

@@ -14,8 +14,9 @@ from pydantic import TypeAdapter
 
 from outlast.client.connection import Connection, LocalConnection, RemoteConnection, normalize
 from outlast.client.errors import JobNotFound
+from outlast.client.nodes import Node
 from outlast.cluster.home import Home
-from outlast.controller.messages import JobStatus, LogLine, NodeStatus, Update
+from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeStatus, Update
 from outlast.records import Event, JobState
 
 if TYPE_CHECKING:
@@ -91,6 +92,16 @@ class Client:
     def nodes(self) -> list[NodeStatus]:
         _make_room(self._connection, 1, 1, 0, 1.0)
         return TypeAdapter(list[NodeStatus]).validate_json(self._connection.request("GET", "/nodes"))
+
+    def node(self, id_or_name: str) -> Node:
+        return Node(self._connection, id_or_name)
+
+    def node_reports(self) -> list[NodeReport]:
+        """The last checks of each live node. Empty if no local cluster runs, and none is started."""
+        if isinstance(self._connection, LocalConnection) and not self._connection.home.running_plan():
+            return []
+        answer = self._connection.request("GET", "/node-reports", may_start=False)
+        return TypeAdapter(list[NodeReport]).validate_json(answer)
 
     def close(self) -> None:
         self._connection.close()

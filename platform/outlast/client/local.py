@@ -45,6 +45,7 @@ def up(
         raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
     if host and not ray:
         raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
+    _check_fleet_file(home)
     with _locked(home), closing(LocalConnection(home)) as connection:
         plan = home.running_plan()
         fresh = plan is None
@@ -74,6 +75,18 @@ def up(
             if fresh:
                 lifecycle.stop(home)
             raise
+
+
+def _check_fleet_file(home: Home) -> None:
+    """The controller would only log the mistake, and keep the settings that it had."""
+    if os.path.exists(home.fleet_file):
+        from outlast.health.policy import load_policy
+        from outlast.spec import SpecError
+
+        try:
+            load_policy(home.fleet_file)
+        except SpecError as error:
+            raise Refused(str(error)) from None
 
 
 def _check_ray_answers(address: str) -> None:
@@ -184,7 +197,7 @@ def _cancel_on_record(home: Home) -> list[str]:
 def _await_nodes(
     connection: LocalConnection, plan: ClusterPlan, lacking: Callable[[list[int]], list[int]]
 ) -> RunningCluster:
-    """Order the nodes that `lacking` asks for, given the CPUs of those alive, until all are healthy."""
+    """Order the nodes that `lacking` asks for, given the CPUs of those alive, until all are checked."""
     home = connection.home
     ordered = set() if plan.nodes else set(lifecycle.add_nodes(home, plan, lacking([])))
     deadline = time.monotonic() + _START_SECONDS
@@ -193,18 +206,16 @@ def _await_nodes(
         nodes = TypeAdapter(list[NodeStatus]).validate_json(
             connection.request("GET", "/nodes", may_start=False)
         )
-        leaving = {
-            node.name: node.reason for node in nodes if node.state in (NodeState.LOST, NodeState.DRAINING)
-        }
+        leaving = {node.name: node.reason for node in nodes if node.state is NodeState.LOST or node.leaving}
         gone = dict.fromkeys(home.report().ended_nodes, "Its raylet ended.") | leaving
         for name in ordered & gone.keys():
             raise ClusterUnavailable(f"{name} did not start. {gone[name]}{log_tail(home)}")
         if names := lifecycle.add_nodes(
-            home, plan, lacking([n.cpus for n in plan.nodes if n.name not in gone])
+            home, plan, lacking([n.cpus for n in plan.nodes if n.name not in gone]), gone
         ):
             ordered.update(names)
-        healthy = {node.name for node in nodes if node.state is NodeState.HEALTHY}
-        awaited = {order.name for order in plan.nodes} - healthy - gone.keys()
+        checked = {node.name for node in nodes if node.state is not NodeState.CHECKING}
+        awaited = {order.name for order in plan.nodes} - checked - gone.keys()
         awaited |= {node.name for node in nodes if node.state is NodeState.CHECKING}
         if status.ray_dashboard and not awaited:
             return RunningCluster(

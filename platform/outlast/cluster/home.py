@@ -21,6 +21,8 @@ IDLE_EXIT_CODE = 75
 class NodeOrder(BaseModel):
     name: str
     cpus: int
+    seat: int = 1
+    """Stands for a machine. A dead node's successor takes its seat, and so its health record."""
 
 
 class ClusterPlan(BaseModel):
@@ -70,6 +72,14 @@ class Home:
     @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
+
+    @property
+    def fleet_file(self) -> Path:
+        return self.root / "fleet.yaml"
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.root / "recipe.json"
 
     @property
     def log_file(self) -> Path:

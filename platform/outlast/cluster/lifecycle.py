@@ -1,6 +1,7 @@
 """Starting, growing and stopping the cluster of one PLATFORM_HOME. Call these inside `locked`."""
 
 import fcntl
+import itertools
 import os
 import secrets
 import shutil
@@ -11,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -76,9 +77,14 @@ def save(home: Home, plan: ClusterPlan) -> None:
     write_privately(home.plan_file, plan.model_dump_json())
 
 
-def add_nodes(home: Home, plan: ClusterPlan, sizes: list[int]) -> list[str]:
+def add_nodes(home: Home, plan: ClusterPlan, sizes: list[int], gone: Collection[str] = ()) -> list[str]:
     """Ask the daemon for more nodes, with so many CPUs each, and return their names."""
-    orders = [NodeOrder(name=f"node-{n}", cpus=cpus) for n, cpus in enumerate(sizes, len(plan.nodes) + 1)]
+    taken = {order.seat for order in plan.nodes if order.name not in gone}
+    seats = (seat for seat in itertools.count(1) if seat not in taken)
+    orders = [
+        NodeOrder(name=f"node-{n}", cpus=cpus, seat=next(seats))
+        for n, cpus in enumerate(sizes, len(plan.nodes) + 1)
+    ]
     if orders:
         plan.nodes += orders
         save(home, plan)

@@ -19,6 +19,7 @@ from ray._private.parameter import RayParams
 
 from outlast.cluster import processes
 from outlast.cluster.home import NodeOrder
+from outlast.health.machine import NAME_VARIABLE
 
 _OBJECT_STORE_BYTES = 80 * 2**20
 _SYSTEM_CONFIG = {
@@ -75,6 +76,7 @@ def start_worker_node(
     order: NodeOrder, gpus: list[str], memory: int, temp_dir: Path, ray_address: str
 ) -> Node:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    os.environ[NAME_VARIABLE] = f"local-{order.seat}"
     parameters = _parameters(
         order.name, temp_dir, num_cpus=order.cpus, num_gpus=len(gpus), memory=memory, gcs_address=ray_address
     )

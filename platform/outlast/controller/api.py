@@ -13,22 +13,22 @@ from math import isfinite
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi import APIRouter, FastAPI, Query, Request
 from fastapi import Path as PathParameter
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import ValidationError, field_validator
 
 from outlast.contract import Assignment, Directive, Report
-from outlast.controller import earlier_runs
+from outlast.controller import earlier_runs, node_api
 from outlast.controller.core import Controller
+from outlast.controller.dependencies import Core
 from outlast.controller.gate import Gate
 from outlast.controller.grants import why_never
-from outlast.controller.jobs import Refused, Superseded, UnknownJob, directive, need_of
+from outlast.controller.jobs import Refused, Superseded, UnknownJob, need_of
 from outlast.controller.messages import (
     ClusterStatus,
     JobStatus,
-    NodeStatus,
     Resize,
     Retry,
     Submission,
@@ -42,11 +42,6 @@ _EVENT_PAGE = 1000
 _LARGEST_OFFSET = 2**62
 
 
-async def _controller(request: Request) -> Controller:
-    return request.app.state.controller
-
-
-Core = Annotated[Controller, Depends(_controller)]
 Offset = Annotated[int | None, Query(ge=-1, le=_LARGEST_OFFSET, description="Absent: none. -1: from now on.")]
 
 public = APIRouter(prefix="/api")
@@ -58,6 +53,7 @@ def create_app(controller: Controller) -> FastAPI:
     app.state.controller = controller
     app.include_router(internal)
     app.include_router(public)
+    app.include_router(node_api.routes)
     app.add_middleware(Gate, controller=controller)
     for error, status in {UnknownJob: 404, Superseded: 409, Refused: 422}.items():
         app.add_exception_handler(error, _answer_with(status))
@@ -101,12 +97,6 @@ async def remove_agents(core: Core) -> None:
     if not core.closing:
         raise Refused("The cluster is open. Stop it with `platform down`.")
     core.release_ray()
-
-
-@public.get("/nodes")
-async def nodes(core: Core) -> list[NodeStatus]:
-    await core.wait_for_nodes()
-    return core.node_statuses()
 
 
 @public.put("/code/{digest}", status_code=204)
@@ -275,9 +265,11 @@ class _Report(Report):
 @internal.post("/report")
 async def report(core: Core, job: str, epoch: int, report: _Report) -> Directive:
     found = core.jobs.find(job)
+    findings = report.findings if report.sequence > found.run.sequence else []
     changed = core.jobs.report(found, epoch, report, time.time())
+    core.warden.hear_job(job, findings, time.time())
     core.silence.pop(job, None)
     core.suspect(report.silent_nodes)
-    if changed:
+    if changed or findings:
         core.schedule()
-    return directive(found)
+    return core.directive(found)

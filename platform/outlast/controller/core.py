@@ -10,11 +10,13 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from outlast.cluster.home import Home
+from outlast.contract import Directive
 from outlast.controller import fleet
 from outlast.controller.grants import Amount
-from outlast.controller.jobs import Jobs
-from outlast.controller.messages import ClusterStatus, NodeState, NodeStatus
+from outlast.controller.jobs import Jobs, directive
+from outlast.controller.messages import ClusterStatus, NodeStatus
 from outlast.controller.store import Job, Store
+from outlast.controller.warden import Warden
 
 _FIRST_LOOK_SECONDS = 15.0
 
@@ -28,6 +30,7 @@ class Controller:
             Store(home.state), plan.mark if plan and not plan.existing_ray else "", self._announce
         )
         self.nodes: dict[str, fleet.Node] = {}
+        self.warden = Warden(home, self.jobs.store, lambda: self.nodes)
         self.nodes_seen = asyncio.Event()
         self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
         self.launch: Callable[[Job], None] | None = None
@@ -45,10 +48,14 @@ class Controller:
         return hmac.new(self.token.encode(), f"{job}/{epoch}".encode(), "sha256").hexdigest()
 
     def schedule(self) -> None:
-        if self.launch is None or self.closing:
+        if self.closing:
+            return
+        jobs_wait = any(not job.run.admitted or job.run.shortfall for job in self.jobs.active.values())
+        self.warden.review(self.workers_by_node(held=True), time.time(), jobs_wait=jobs_wait)
+        if self.launch is None:
             return
         usable = {id: room for id, node in self.nodes.items() if (room := fleet.capacity(node))}
-        present = {id for id, node in self.nodes.items() if fleet.judge(node)[0] is not NodeState.LOST}
+        present = {id for id, node in self.nodes.items() if not fleet.is_lost(node)}
         for job in self.jobs.schedule(usable, present, time.time()):
             self.silence.pop(job.run.id, None)
             self.launch(job)
@@ -63,27 +70,37 @@ class Controller:
     def is_automatic(self) -> bool:
         return bool((plan := self.home.plan()) and plan.automatic)
 
-    def node_statuses(self) -> list[NodeStatus]:
+    def workers_by_node(self, *, held: bool = False) -> Counter[str]:
+        """The slots granted; with `held`, also the workers that have yet to leave one."""
         workers: Counter[str] = Counter()
         for job in self.jobs.active.values():
-            workers.update(job.run.slots)
-        statuses = []
-        for id, node in self.nodes.items():
-            state, reason = fleet.judge(node)
-            statuses.append(
-                NodeStatus(
-                    id=id,
-                    name=node.ray.name,
-                    address=node.ray.address,
-                    state=state,
-                    reason=reason,
-                    pid=node.raylet_pid,
-                    cpus=node.ray.total.cpu,
-                    cpus_in_use=node.ray.used.cpu,
-                    gpus=node.ray.total.gpu,
-                    workers=workers[id],
-                )
-            )
+            workers.update(Counter(job.run.slots) | Counter(job.run.held if held else {}))
+        return workers
+
+    def directive(self, job: Job) -> Directive:
+        faults = self.warden.faults_on({*job.run.slots, *job.run.held})
+        return directive(job).model_copy(update={"node_faults": faults})
+
+    def node_status(self, node: fleet.Node, workers: Counter[str]) -> NodeStatus:
+        state, reason = fleet.judge(node)
+        return NodeStatus(
+            id=node.ray.id,
+            name=node.ray.name,
+            address=node.ray.address,
+            state=state,
+            reason=reason,
+            pid=node.raylet_pid,
+            cpus=node.ray.total.cpu,
+            cpus_in_use=node.ray.used.cpu,
+            gpus=node.ray.total.gpu,
+            workers=workers[node.ray.id],
+            identity=node.identity,
+            leaving=node.ray.draining,
+        )
+
+    def node_statuses(self) -> list[NodeStatus]:
+        workers = self.workers_by_node()
+        statuses = [self.node_status(node, workers) for node in self.nodes.values()]
         return sorted(statuses, key=lambda status: (len(status.name), status.name))
 
     async def wait_for_nodes(self) -> None:

@@ -4,11 +4,16 @@ from dataclasses import dataclass, field
 
 from outlast.controller.grants import Amount, Capacity
 from outlast.controller.messages import NodeState
+from outlast.health.records import Preflight
 
 SILENCE_SECONDS = 4.0
 SUSPECT_SILENCE_SECONDS = 1.0
 """For a node on which a job has also lost contact with a worker."""
 FIRST_ANSWER_SECONDS = 120.0
+
+
+class AgentAway(Exception):
+    """It is restarting, or its node has gone."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ class Node:
     """Seconds spent waiting for the agent, not counting any in which the controller itself stood still."""
     suspect: bool = False
     agent_error: str = ""
+    identity: str = ""
+    """Of the machine, which outlasts this Ray node. Known once the agent has answered."""
+    standing: tuple[NodeState, str, bool] = (NodeState.HEALTHY, "", False)
+    """By its health alone: the state, the reason, and whether its workers must leave."""
+    asked: str | None = None
+    """`check` or `release`, until the preflight that an operator asked for has ended."""
+    measured: Preflight | None = None
+    """By a check that may not yet have been judged."""
+    helping: bool = False
+    """It is a partner in the test of another node."""
 
     def heard(self, raylet_pid: int, ready: bool) -> None:
         self.raylet_pid, self.ready = raylet_pid, ready
@@ -53,14 +68,19 @@ def judge(node: Node) -> tuple[NodeState, str]:
         return NodeState.LOST, "Its agent has stopped answering."
     if node.ray.draining:
         return NodeState.DRAINING, "Ray is draining it."
-    if not node.ready:
+    if not node.ready and node.standing[0] in (NodeState.HEALTHY, NodeState.CHECKING):
         return NodeState.CHECKING, "Its agent is starting."
-    return NodeState.HEALTHY, ""
+    return node.standing[:2]
+
+
+def is_lost(node: Node) -> bool:
+    return judge(node)[0] is NodeState.LOST
 
 
 def capacity(node: Node) -> Capacity | None:
     """None for a node that jobs must leave."""
     state, _ = judge(node)
-    if state in (NodeState.LOST, NodeState.DRAINING):
+    if state in (NodeState.LOST, NodeState.DRAINING) or node.standing[2]:
         return None
-    return Capacity(node.ray.total, node.ray.used, open=state is NodeState.HEALTHY and not node.suspect)
+    is_busy = node.suspect or (node.helping and node.ray.total.gpu > 0)
+    return Capacity(node.ray.total, node.ray.used, open=state is NodeState.HEALTHY and not is_busy)

@@ -216,7 +216,7 @@ class _Ledger:
         if (room := self.room_when_empty(claim)) < claim.fewest:
             return f"{needs}; the whole cluster has room for {room}. Add a node, or resize the job."
         if sum(self._nodes[name].total.fits(claim.need) for name in self._open) < claim.fewest:
-            return f"{needs}; waiting for nodes that are being checked."
+            return f"{needs}; waiting for nodes that are being checked or are cordoned."
         if sum(self._ours[name].fits(claim.need) for name in self._open) < claim.fewest:
             return f"{needs}; other work on the Ray cluster holds the capacity."
         return f"{needs}; other jobs hold the capacity or are ahead in the queue."

@@ -189,7 +189,11 @@ class Jobs:
                 job.run.gpus_per_worker = int(has_gpus)
         grants = grant([_claim(job, now) for job in queue], nodes)
         for job in queue:
-            self._record_grant(job, grants[job.run.id], present, now)
+            share = grants[job.run.id]
+            if share.shortfall and (out := len(present - nodes.keys())):
+                aside = f"{out} node{' is' if out == 1 else 's are'} out of service: see `platform nodes`."
+                share = Grant(share.slots, f"{share.shortfall} {aside}")
+            self._record_grant(job, share, present, now)
         admitted = [job for job in queue if not job.run.supervised and not job.run.shortfall]
         for job in admitted:
             self._begin_epoch(job, now)

@@ -14,8 +14,8 @@ from outlast import contract
 from outlast.cluster.home import ClusterPlan
 from outlast.controller import supervision
 from outlast.controller.core import Controller
-from outlast.controller.fleet import Node
-from outlast.controller.ray_link import AgentAway, AgentCannotStart, RayLink
+from outlast.controller.fleet import AgentAway, Node
+from outlast.controller.ray_link import AgentCannotStart, RayLink
 from outlast.controller.store import Job
 from outlast.controller.supervision import Action
 from outlast.records import JobState
@@ -40,9 +40,11 @@ class Loop:
         controller = self._controller
         controller.status.ray_address = self._ray.address
         controller.release_ray = self._end_agents
+        controller.warden.connect(self._ask_agent, controller.schedule)
         async with self._tasks:
             while self._ray.dashboard is None:
                 await self._observe_nodes()
+                controller.schedule()
                 await asyncio.to_thread(self._ray.find_dashboard)
                 await asyncio.sleep(0 if self._ray.dashboard else TICK_SECONDS)
             controller.launch = lambda job: self._spawn(self._supervise(job, launch=True))
@@ -73,12 +75,12 @@ class Loop:
         id = node.ray.id
         while node.ray.death is None and self._agents_wanted:
             if id not in self._agents:
-                self._agents[id] = await asyncio.to_thread(self._ray.agent, id)
+                self._agents[id] = await asyncio.to_thread(self._ray.agent, id, node.ray.address)
             heartbeat = asyncio.ensure_future(self._ray.heartbeat(self._agents[id]))
             while not (await asyncio.wait([heartbeat], timeout=TICK_SECONDS))[0]:
                 node.silence += TICK_SECONDS
             try:
-                node.heard(*heartbeat.result())
+                raylet_pid, ready, identity = heartbeat.result()
             except AgentAway:
                 await asyncio.sleep(TICK_SECONDS)
                 node.silence += TICK_SECONDS
@@ -88,11 +90,22 @@ class Loop:
                     self._ray.end_agent(agent)
                 await asyncio.sleep(_AGENT_RETRY_SECONDS)
             else:
+                was_ready = node.ready
+                node.heard(raylet_pid, ready)
+                if not node.identity:
+                    self._controller.warden.meet(node, identity)
+                if ready != was_ready:
+                    self._controller.schedule()
                 for _ in range(_HEARTBEAT_TICKS):
                     await asyncio.sleep(TICK_SECONDS)
                     if node.suspect or not node.ready:
                         break
         self._agents.pop(id, None)
+
+    async def _ask_agent(self, node: str, method: str, *arguments: Any) -> Any:
+        if not self._agents_wanted or node not in self._agents:
+            raise AgentAway
+        return await self._ray.ask(self._agents[node], method, *arguments)
 
     def _end_agents(self) -> None:
         self._agents_wanted = False

@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
+from outlast.health.records import Check
 from outlast.records import Event, Progress
 
 
@@ -50,7 +51,9 @@ class Update(BaseModel):
 class NodeState(StrEnum):
     CHECKING = "CHECKING"
     HEALTHY = "HEALTHY"
+    CORDONED = "CORDONED"
     DRAINING = "DRAINING"
+    QUARANTINED = "QUARANTINED"
     LOST = "LOST"
 
 
@@ -68,6 +71,27 @@ class NodeStatus(BaseModel):
     gpus: float
     workers: int
     """Slots granted to jobs."""
+    identity: str
+    """Of the machine. Its health record is kept under this, across raylets."""
+    leaving: bool
+    """Ray is taking it out of the cluster."""
+
+
+class NodeReport(NodeStatus):
+    model_config = ConfigDict(defer_build=True)  # Most commands never need it.
+
+    checking: bool = False
+    """A preflight that was asked for has not ended."""
+    checked_at: float | None = None
+    checks: list[Check] = []
+    audit: list[Check] = []
+    hardware: str = ""
+    software: dict[str, str] = {}
+    events: list[Event] = []
+
+
+class Hold(BaseModel):
+    reason: str = Field("", max_length=500)
 
 
 class ClusterStatus(BaseModel):

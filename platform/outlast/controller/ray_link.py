@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import shlex
 import sys
 from typing import Any
@@ -13,10 +14,10 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from outlast import contract
-from outlast.controller.fleet import RayNode
+from outlast.controller.fleet import AgentAway, RayNode
 from outlast.controller.grants import Amount
 from outlast.controller.supervision import RayJob
-from outlast.worker.agent import NodeAgent
+from outlast.worker.agent import CalledOff, NodeAgent
 
 log = logging.getLogger("outlast.controller")
 
@@ -27,10 +28,6 @@ class AgentCannotStart(Exception):
     pass
 
 
-class AgentAway(Exception):
-    """It is restarting, or its node has gone."""
-
-
 class RayLink:
     """Methods that are not coroutines block on Ray's head: call them from a thread."""
 
@@ -39,6 +36,7 @@ class RayLink:
         self.address: str = ray.get_runtime_context().gcs_address
         self.own_host: str = ray.util.get_node_ip_address()
         self.dashboard: str | None = None
+        self._id = secrets.token_hex(8)
         self._agent_class = ray.remote(NodeAgent)
         self._http = httpx.AsyncClient(
             headers=get_auth_headers_if_auth_enabled({}), timeout=10, trust_env=False
@@ -70,7 +68,7 @@ class RayLink:
             )
         return nodes
 
-    def agent(self, node: str) -> Any:
+    def agent(self, node: str, host: str) -> Any:
         """The node's agent, started if need be."""
         return self._agent_class.options(
             name=contract.agent_name(node),
@@ -80,17 +78,25 @@ class RayLink:
             max_restarts=-1,
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-        ).remote()
+        ).remote(host)
 
-    async def heartbeat(self, agent: Any) -> tuple[int, bool]:
-        """The raylet's pid, and whether the node is ready for workers."""
+    async def heartbeat(self, agent: Any) -> tuple[int, bool, str]:
+        """The raylet's pid, whether the node is ready for workers, and the machine's identity."""
         try:
-            answer = await agent.heartbeat.remote()
+            answer = await agent.heartbeat.remote(self._id)
         except (ray.exceptions.ActorUnavailableError, ray.exceptions.ActorUnschedulableError) as error:
             raise AgentAway from error
         except ray.exceptions.RayError as error:
             raise AgentCannotStart(str(error).strip().splitlines()[-1]) from error
-        return answer["raylet_pid"], answer["ready"]
+        return answer["raylet_pid"], answer["ready"], answer["identity"]
+
+    async def ask(self, agent: Any, method: str, *arguments: Any) -> Any:
+        try:
+            return await getattr(agent, method).remote(*arguments)
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(error.cause, CalledOff):
+                log.error("A node's agent failed in %s: %s", method, error)
+            raise AgentAway from error
 
     def end_agent(self, agent: Any) -> None:
         ray.kill(agent)

@@ -1,4 +1,4 @@
-"""What the controller keeps: jobs and events in SQLite, code archives and logs as files beside it."""
+"""What the controller keeps: jobs, events and nodes in SQLite, code archives and logs as files beside it."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from outlast.contract import LogLines
 from outlast.controller.messages import LogLine
+from outlast.health.node_record import NodeRecord
 from outlast.records import Event, Progress
 from outlast.spec import JobSpec
 
@@ -37,6 +38,10 @@ CREATE TABLE events (
     message TEXT NOT NULL
 );
 CREATE INDEX events_by_job ON events (job, number);
+CREATE TABLE nodes (
+    identity TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+);
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
@@ -207,6 +212,16 @@ class Store:
 
     def last_event(self) -> int:
         return self._db.execute("SELECT coalesce(max(number), 0) FROM events").fetchone()[0]
+
+    def node_records(self) -> list[NodeRecord]:
+        return [
+            NodeRecord.model_validate_json(text) for (text,) in self._db.execute("SELECT record FROM nodes")
+        ]
+
+    def save_node(self, record: NodeRecord, *, durable: bool = True) -> None:
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        with self._db:
+            self._db.execute("REPLACE INTO nodes VALUES (?, ?)", (record.identity, record.model_dump_json()))
 
     def code_file(self, digest: str) -> Path:
         return self._code_folder / f"{digest}.zip"

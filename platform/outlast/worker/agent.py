@@ -1,23 +1,88 @@
-"""The Ray actor that stands for a node: it answers heartbeats and keeps torch imported for the jobs to come."""
+"""The Ray actor that stands for a node: heartbeats, health, and torch kept imported for the jobs to come."""
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
+from typing import Any
 
+from outlast.health import repair
+from outlast.health.machine import Machine
+from outlast.health.prober import Json, Prober
+from outlast.health.records import Cursor, Depth, Seat, Signal
+from outlast.health.watch import Watch
 from outlast.launch import NodeTemplate
+
+_SIGNAL_POLL_SECONDS = 30.0
+
+
+class CalledOff(Exception):
+    """The controller no longer wants this check."""
 
 
 class NodeAgent:
-    def __init__(self) -> None:
+    def __init__(self, host: str, machine: Machine | None = None) -> None:
+        self._machine = machine or Machine()
+        self._identity = self._machine.identity()
         self._template: asyncio.Task[NodeTemplate] | None = None
         self._ready = False
+        self._controller = ""
+        self._prober = Prober(self._machine, host)
+        self._checks: set[asyncio.Future[Any]] = set()
+        self._watch: Watch | None = None
 
-    async def heartbeat(self) -> dict[str, int | bool]:
+    async def heartbeat(self, controller: str) -> dict[str, int | bool | str]:
+        if controller != self._controller:
+            # A new controller does not know of its predecessor's checks, and would start jobs beside them.
+            self._controller = controller
+            await self.stop_checks()
         if self._warm().done():
             self._ready = True
-        return {"raylet_pid": os.getppid(), "ready": self._ready}
+        return {"raylet_pid": os.getppid(), "ready": self._ready, "identity": self._identity}
 
     async def template_address(self) -> str:
         return (await asyncio.shield(self._warm())).address
+
+    async def preflight(self, gpus: int, depth: Depth, deadline: float) -> Json:
+        return await self._check(lambda template: self._prober.preflight(template, gpus, depth, deadline))
+
+    async def reserve_store(self) -> tuple[str, int]:
+        return self._prober.reserve_store()
+
+    async def take_seat(self, seat: Seat, deadline: float) -> list[Json]:
+        return await self._check(lambda template: self._prober.take_seat(template, seat, deadline))
+
+    async def stop_checks(self) -> None:
+        for check in self._checks:
+            check.cancel()
+        if self._checks:
+            await asyncio.wait(self._checks)
+
+    async def signals(self, gpus: int, cursor: Cursor) -> tuple[list[Signal], Cursor]:
+        """Answers as soon as there is one."""
+        self._watch = self._watch or Watch(self._machine, gpus, cursor)
+        return await self._watch.after(cursor, _SIGNAL_POLL_SECONDS)
+
+    async def repair(self, command: str, variables: dict[str, str], seconds: float) -> str:
+        """Returns why the command failed, or nothing."""
+        if self._watch:
+            await self._watch.stop_sampling()
+        try:
+            return await repair.run_command(command, variables, seconds)
+        finally:
+            if self._watch:
+                self._watch.start_sampling()
+
+    async def _check(self, run: Callable[[str], Awaitable[Any]]) -> Any:
+        async def from_template() -> Any:
+            return await run(await self.template_address())
+
+        check = asyncio.ensure_future(from_template())
+        self._checks.add(check)
+        check.add_done_callback(self._checks.discard)
+        await asyncio.wait([check])
+        if check.cancelled():
+            raise CalledOff
+        return check.result()
 
     def _warm(self) -> asyncio.Task[NodeTemplate]:
         if self._template is None or (self._template.done() and not self._template.result().alive):

@@ -1,0 +1,74 @@
+"""From a node's record: whether jobs may use it, and which check it is owed."""
+
+from enum import Enum
+
+from outlast.controller.messages import NodeState
+from outlast.health import remediation
+from outlast.health.node_record import NodeRecord
+from outlast.health.policy import Policy
+from outlast.health.records import Remedy
+
+AFTER_FAILURE_SECONDS = 3.0
+"""A job's recovery has the machine to itself for so long."""
+BETWEEN_CHECKS_SECONDS = 30.0
+"""However many failures there are."""
+
+
+class Occasion(Enum):
+    JOINED = "It has joined"
+    STALE = "Its last preflight is old"
+    SUSPECTED = "A failure implicates it"
+    RETEST = "It has had a fault"
+    IDLE = "It is idle"
+    ASKED = "It was asked to"
+
+
+def occasion(
+    record: NodeRecord, raylet: str, now: float, policy: Policy, *, occupied: bool
+) -> Occasion | None:
+    is_new = raylet not in record.raylets
+    if record.incident:
+        if remediation.retest_is_due(record, now, policy, occupied=occupied, rejoined=is_new):
+            return Occasion.RETEST
+        if record.incident.rung >= Remedy.CORDON:
+            return None
+    if is_new:
+        return Occasion.JOINED
+    if record.hold or record.incident:  # Someone may be working on it.
+        return None
+    since_check = now - record.checked_at
+    if not occupied and now - record.passed_at >= policy.stale_after:
+        return Occasion.STALE
+    if record.suspected_at is not None:
+        is_settled = now - record.suspected_at >= AFTER_FAILURE_SECONDS
+        return Occasion.SUSPECTED if is_settled and since_check >= BETWEEN_CHECKS_SECONDS else None
+    return Occasion.IDLE if not occupied and since_check >= policy.idle_test_every else None
+
+
+def state(record: NodeRecord, checking: str, *, occupied: bool) -> tuple[NodeState, str, bool]:
+    """The state, its reason, and whether workers must leave. `checking` is why it takes none just now."""
+    incident = record.incident
+    rung, fault = (incident.rung, incident.signal.evidence) if incident else (Remedy.RECORD, "")
+    held = record.hold_reason if record.hold else ""
+    if rung >= Remedy.DRAIN:
+        assert incident
+        if occupied:
+            return NodeState.DRAINING, fault, True
+        if incident.repair:
+            fault += f" Repair: {rung.name.lower()}, {incident.repair}."
+        elif incident.needs > rung:
+            fault += f" Repair needed: {incident.needs.name.lower()}."
+        return NodeState.QUARANTINED, fault, True
+    if record.hold == "drain":
+        return NodeState.DRAINING if occupied else NodeState.CORDONED, f"{held} {fault}".strip(), True
+    if record.hold or rung is Remedy.CORDON:
+        return NodeState.CORDONED, f"{held} {fault}".strip(), False
+    if checking:
+        return NodeState.CHECKING, checking, False
+    if incident:
+        return (
+            NodeState.HEALTHY,
+            f"The breaker keeps it in service, or too few nodes would be left: {fault}",
+            False,
+        )
+    return NodeState.HEALTHY, record.note, False
