@@ -130,7 +130,11 @@ def _fleet() -> tuple[dict[str, Preflight], list[Check]]:
         return {}, [Check("cluster", Status.WARN, f"The fleet is not compared. {error}")]
     return {
         f"{node.name} ({node.id[:8]})": Preflight(
-            node.checks, node.hardware, int(node.gpus), node.software, node.audit
+            [Check("preflight", Status.PASS, "", node.figures)],
+            node.hardware,
+            int(node.gpus),
+            node.software,
+            node.audit,
         )
         for node in reports
         if node.hardware

@@ -30,7 +30,9 @@ class Controller:
             Store(home.state), plan.mark if plan and not plan.existing_ray else "", self._announce
         )
         self.nodes: dict[str, fleet.Node] = {}
-        self.warden = Warden(home, self.jobs.store, lambda: self.nodes)
+        self.warden = Warden(
+            home, self.jobs.store, lambda: self.nodes, lambda: self.workers_by_node(held=True)
+        )
         self.nodes_seen = asyncio.Event()
         self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
         self.launch: Callable[[Job], None] | None = None
@@ -51,7 +53,7 @@ class Controller:
         if self.closing:
             return
         jobs_wait = any(not job.run.admitted or job.run.shortfall for job in self.jobs.active.values())
-        self.warden.review(self.workers_by_node(held=True), time.time(), jobs_wait=jobs_wait)
+        self.warden.review(time.time(), jobs_wait=jobs_wait)
         if self.launch is None:
             return
         usable = {id: room for id, node in self.nodes.items() if (room := fleet.capacity(node))}

@@ -14,6 +14,7 @@ from outlast.health import isolation, thresholds
 from outlast.health.isolation import Group
 from outlast.health.policy import Policy
 from outlast.health.records import (
+    GROUP_CHECK,
     SLOW,
     UNKNOWN,
     WRONG_ANSWER,
@@ -32,7 +33,6 @@ from outlast.health.thresholds import References
 AskAgent = Callable[..., Awaitable[Any]]
 """Takes a Ray node's id, a method of `NodeAgent` and its arguments. Raises `AgentAway`."""
 
-GROUP_CHECK = "across_nodes"
 _NETWORK = "network_gbps"
 _TICK_SECONDS = 0.25
 _COMPANY_SECONDS = 2.0
@@ -56,7 +56,9 @@ class Examiner:
         ask: AskAgent,
         references: Callable[[Node, Preflight], References],
         idle_peers: Callable[[Preflight], list[tuple[Node, Preflight]]],
+        on_helper_verdict: Callable[[Node, Check], None],
     ) -> None:
+        self._on_helper_verdict = on_helper_verdict
         self._ask, self._references, self._idle_peers = ask, references, idle_peers
         self._alone: set[str] = set()
         self._entries: list[_Entry] = []
@@ -87,7 +89,7 @@ class Examiner:
             await asyncio.sleep(_CONFIRM_PAUSE_SECONDS)
         if depth is Depth.KNOWN_ANSWER:
             return result
-        if fault or not with_others or len(result.free_gpus) != result.gpus:
+        if fault or not with_others or not result.has_all_gpus:
             why_not = "An earlier check failed." if fault else "The node is in use."
             result.checks.append(Check(GROUP_CHECK, Status.SKIPPED, why_not))
         else:
@@ -134,10 +136,11 @@ class Examiner:
         for node, _ in helpers:
             node.helping = True
         try:
-            found = await survey.run(
-                [entry.node.ray.id for entry in batch], [node.ray.id for node, _ in helpers]
-            )
+            found = await survey.run(list(members))
             verdicts = [survey.verdict(entry.node.ray.id, found) for entry in batch]
+            # They may have joined when there was nobody to test them with.
+            for node, _ in helpers:
+                self._on_helper_verdict(node, survey.verdict(node.ray.id, found))
         except AgentAway:
             # Each has passed alone, and a neighbour's death is no reason to keep it waiting.
             verdicts = [Check(GROUP_CHECK, Status.SKIPPED, "A node was lost during the test.")] * len(batch)
@@ -167,16 +170,16 @@ class _Survey:
         self._passed: dict[Group, Figure] = {}
         self._complaints: dict[str, Signal] = {}
 
-    async def run(self, nodes: list[str], helpers: list[str]) -> isolation.Diagnosis:
-        found = await self._search(nodes, helpers)
+    async def run(self, nodes: list[str]) -> isolation.Diagnosis:
+        found = await self._search(nodes)
         # The first pairs may all have been slow, with nothing yet to show it.
         if any(self._is_slow(group, rate) for group, rate in self._passed.items()):
             self._passed.clear()
-            found = await self._search(nodes, helpers)
+            found = await self._search(nodes)
         return found
 
-    async def _search(self, nodes: list[str], helpers: list[str]) -> isolation.Diagnosis:
-        search = isolation.diagnose(nodes, helpers)
+    async def _search(self, nodes: list[str]) -> isolation.Diagnosis:
+        search = isolation.diagnose(nodes)
         try:
             groups = next(search)
             while True:
@@ -240,7 +243,7 @@ class _Survey:
         complaint = self._complaints.get(id)
         if complaint and id in found.bad_nodes:
             kind = "network_fabric" if complaint.kind == UNKNOWN else complaint.kind
-            message = f"It failed with two good nodes in turn: {complaint.evidence}"
+            message = f"It failed with one good node after another: {complaint.evidence}"
             return Check.failed(GROUP_CHECK, kind, message, certain=kind == WRONG_ANSWER)
         if complaint and id in found.undecided:
             message = f"No two nodes passed together, so none can be blamed: {complaint.evidence}"

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outlast.health.records import Check
+from outlast.health.records import Check, Figure
 from outlast.records import Event, Progress
 
 
@@ -84,6 +84,8 @@ class NodeReport(NodeStatus):
     """A preflight that was asked for has not ended."""
     checked_at: float | None = None
     checks: list[Check] = []
+    figures: dict[str, Figure] = {}
+    """Of the last full preflight that passed, and of any check since."""
     audit: list[Check] = []
     hardware: str = ""
     software: dict[str, str] = {}

@@ -49,6 +49,7 @@ def _report(core: Controller, node: Node) -> NodeReport:
         if result := record.result:
             report.checks, report.audit, report.checked_at = result.checks, result.audit, record.checked_at
             report.hardware, report.software = result.hardware, result.software
+            report.figures = (record.last_pass or result).figures | result.figures
     return report
 
 

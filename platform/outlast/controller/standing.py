@@ -4,9 +4,9 @@ from enum import Enum
 
 from outlast.controller.messages import NodeState
 from outlast.health import remediation
-from outlast.health.node_record import NodeRecord
+from outlast.health.node_record import Incident, NodeRecord
 from outlast.health.policy import Policy
-from outlast.health.records import Remedy
+from outlast.health.records import GROUP_CHECK, Depth, Preflight, Remedy, Status
 
 AFTER_FAILURE_SECONDS = 3.0
 """A job's recovery has the machine to itself for so long."""
@@ -43,6 +43,19 @@ def occasion(
         is_settled = now - record.suspected_at >= AFTER_FAILURE_SECONDS
         return Occasion.SUSPECTED if is_settled and since_check >= BETWEEN_CHECKS_SECONDS else None
     return Occasion.IDLE if not occupied and since_check >= policy.idle_test_every else None
+
+
+def may_return(incident: Incident, passed: Preflight, depth: Depth, asked: str | None) -> bool:
+    """Whether a check that has passed is enough to end an incident. An operator's `check` ends none."""
+    if incident.rung >= Remedy.DRAIN and depth is not Depth.FULL:
+        return False
+    if asked:
+        return asked == "release"
+    if incident.rung >= Remedy.DRAIN and not passed.has_all_gpus:
+        return False
+    # What was seen with other nodes is cleared only with other nodes.
+    with_others = any(check.name == GROUP_CHECK and check.status is Status.PASS for check in passed.checks)
+    return with_others or incident.signal.name != GROUP_CHECK
 
 
 def state(record: NodeRecord, checking: str, *, occupied: bool) -> tuple[NodeState, str, bool]:

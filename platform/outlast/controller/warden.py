@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from outlast.cluster.home import Home
 from outlast.contract import NodeFinding
 from outlast.controller import fleet, standing
-from outlast.controller.examiner import GROUP_CHECK, AskAgent, Examiner
+from outlast.controller.examiner import AskAgent, Examiner
 from outlast.controller.fleet import AgentAway, Node
 from outlast.controller.messages import NodeState
 from outlast.controller.standing import Occasion
@@ -20,7 +20,7 @@ from outlast.failures.verdicts import HARDWARE_KINDS
 from outlast.health import kubernetes, remediation, repair
 from outlast.health.node_record import NodeRecord
 from outlast.health.policy import Policy, load_policy
-from outlast.health.records import Check, Depth, Preflight, Remedy, Status
+from outlast.health.records import Check, Depth, Preflight, Remedy
 from outlast.health.thresholds import References
 from outlast.spec import SpecError
 
@@ -38,15 +38,19 @@ class _Examination:
 
 
 class Warden:
-    def __init__(self, home: Home, store: Store, nodes: Callable[[], Mapping[str, Node]]) -> None:
-        self._home, self._store, self._nodes = home, store, nodes
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        nodes: Callable[[], Mapping[str, Node]],
+        workers: Callable[[], Mapping[str, int]],
+    ) -> None:
+        self._home, self._store, self._nodes, self._workers = home, store, nodes, workers
         self.records = {record.identity: record for record in store.node_records()}
         self.policy, self._policy_stamp = Policy(), 0
         self._examiner: Examiner | None = None
         self._on_change: Callable[[], None] = lambda: None
         self._examinations: dict[str, _Examination] = {}
-        self._occupied: set[str] = set()
-        """Identities."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._crash: BaseException | None = None
         self._read_policy()
@@ -57,7 +61,10 @@ class Warden:
 
     def connect(self, ask: AskAgent, on_change: Callable[[], None]) -> None:
         """Until then, nothing is checked or repaired."""
-        self._examiner, self._on_change = Examiner(ask, self._references, self._idle_peers), on_change
+        self._examiner, self._on_change = (
+            Examiner(ask, self._references, self._idle_peers, self._hear_of_helper),
+            on_change,
+        )
 
     def record_of(self, node: Node) -> NodeRecord | None:
         return self.records.get(node.identity)
@@ -108,19 +115,19 @@ class Warden:
 
     # What it decides
 
-    def review(self, workers: Mapping[str, int], now: float, *, jobs_wait: bool) -> None:
+    def review(self, now: float, *, jobs_wait: bool) -> None:
         """Bring every node's standing up to date, and start what is due. Called before each scheduling."""
         if self._crash:
             raise self._crash
         self._read_policy()
         nodes = [node for node in self._nodes().values() if node.identity and not fleet.is_lost(node)]
-        self._occupied = {node.identity for node in nodes if workers.get(node.ray.id) or node.ray.used.gpu}
+        occupied = self._occupied()
         by_identity = {node.identity: node for node in nodes}
         # Just after a start, the first node to answer would pass for the whole fleet.
         unmet = {id for id, node in self._nodes().items() if not node.identity and not fleet.is_lost(node)}
         present = by_identity.keys() | unmet
         while steps := remediation.plan(
-            list(self.records.values()), now, self.policy, present=present, occupied=self._occupied
+            list(self.records.values()), now, self.policy, present=present, occupied=occupied
         ):
             if not (
                 steps := {name: rung for name, rung in steps.items() if self._may_climb(name, rung, unmet)}
@@ -132,7 +139,16 @@ class Warden:
                 if rung in remediation.REPAIRS:
                     self._spawn(self._repair(self.records[identity], by_identity.get(identity), rung))
         for node in nodes:
-            self._review_node(node, self.records[node.identity], now, jobs_wait)
+            self._review_node(node, self.records[node.identity], now, node.identity in occupied, jobs_wait)
+
+    def _occupied(self) -> set[str]:
+        """The identities of the machines that have workers, or GPUs that another Ray program holds."""
+        workers = self._workers()
+        return {
+            node.identity
+            for id, node in self._nodes().items()
+            if (workers.get(id) or node.ray.used.gpu) and not fleet.is_lost(node)
+        }
 
     def _may_climb(self, identity: str, rung: Remedy, unmet: set[str]) -> bool:
         if rung not in remediation.REPAIRS:
@@ -140,8 +156,10 @@ class Warden:
         in_check = (self._nodes()[id].identity == identity for id in self._examinations)
         return bool(self._examiner) and not unmet and not any(in_check)
 
-    def _review_node(self, node: Node, record: NodeRecord, now: float, jobs_wait: bool) -> None:
-        id, occupied = node.ray.id, node.identity in self._occupied
+    def _review_node(
+        self, node: Node, record: NodeRecord, now: float, occupied: bool, jobs_wait: bool
+    ) -> None:
+        id = node.ray.id
         examination = self._examinations.get(id)
         due = standing.occasion(record, id, now, self.policy, occupied=occupied)
         if node.asked and not (record.incident and record.incident.repair == "running"):
@@ -206,9 +224,7 @@ class Warden:
             record.suspected_at = None
         if depth is not Depth.KNOWN_ANSWER or fault:
             record.result = result
-        together = next((check for check in result.checks if check.name == GROUP_CHECK), None)
-        if together and together.status is not Status.SKIPPED:
-            record.note = together.message if together.status is Status.WARN else ""
+        record.note_test_across_nodes(result.checks, now)
         if fault:
             if incident:
                 incident.failed_tests += 1
@@ -216,10 +232,14 @@ class Warden:
             record.log(now, "failed", fault.evidence)
         else:
             if depth is Depth.FULL:
-                record.passed_at = now
+                record.passed_at, record.last_pass = now, result
                 record.learn(result)
                 record.log(now, "passed", "It passed preflight.")
-            if incident and incident.last_seen <= began and self._may_return(record, depth, together, asked):
+            if (
+                incident
+                and incident.last_seen <= began
+                and standing.may_return(incident, result, depth, asked)
+            ):
                 remediation.close(record, now, "It passed preflight, and its fault is taken to be over.")
                 if incident.rung is Remedy.REPLACE and self._uses_kubernetes():
                     self._spawn(self._unmark(record))
@@ -228,17 +248,15 @@ class Warden:
                 record.log(now, "released", "Released by request.")
         self._store.save_node(record)
 
-    def _may_return(
-        self, record: NodeRecord, depth: Depth, together: Check | None, asked: str | None
-    ) -> bool:
-        incident = record.incident
-        assert incident
-        if depth is not Depth.FULL and incident.rung >= Remedy.DRAIN:
-            return False
-        if asked:
-            return asked == "release"
-        # What was seen with other nodes is cleared only with other nodes.
-        return incident.signal.name != GROUP_CHECK or bool(together and together.status is Status.PASS)
+    def _hear_of_helper(self, node: Node, verdict: Check) -> None:
+        record = self.records[node.identity]
+        record.note_test_across_nodes([verdict], time.time())
+        if record.result:
+            others = [check for check in record.result.checks if check.name != verdict.name]
+            record.result = replace(record.result, checks=[*others, verdict])
+        if verdict.fault:
+            remediation.take(record, verdict.fault, time.time())
+        self._store.save_node(record)
 
     def _references(self, node: Node, result: Preflight) -> References:
         peers = [
@@ -248,23 +266,28 @@ class Warden:
             and not fleet.is_lost(other)
             and (record := self.record_of(other))
             and not record.incident
-            and (measured := (other.ray.id in self._examinations and other.measured) or record.result)
+            and (measured := (other.ray.id in self._examinations and other.measured) or record.last_pass)
             and measured.hardware == result.hardware
         ]
         history = self.records[node.identity].history_for(result.hardware)
         return References(peers, history, self.policy.floors_for(result.hardware))
 
     def _idle_peers(self, result: Preflight) -> list[tuple[Node, Preflight]]:
-        return [
-            (node, record.result)
+        """Those that have gone longest without passing with another node come first."""
+        occupied = self._occupied()
+        peers = [
+            (node, record.last_pass)
             for id, node in self._nodes().items()
             if id not in self._examinations
             and fleet.judge(node)[0] is NodeState.HEALTHY
-            and not (node.suspect or node.identity in self._occupied)
+            and not (node.suspect or node.identity in occupied)
             and (record := self.record_of(node))
-            and record.result
-            and (record.result.hardware, len(record.result.free_gpus)) == (result.hardware, result.gpus)
+            and not record.incident
+            and record.last_pass
+            and record.last_pass.hardware == result.hardware
+            and record.last_pass.has_all_gpus
         ]
+        return sorted(peers, key=lambda peer: self.records[peer[0].identity].passed_across_nodes_at)
 
     # What it does
 

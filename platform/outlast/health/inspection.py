@@ -131,10 +131,10 @@ def _software(host: Host, driver: str, found: list[Gpu]) -> dict[str, str]:
     return {name: value for name, value in (versions | settings).items() if value}
 
 
-def dcgm_diagnostic(free_gpus: list[str]) -> Check:
+def dcgm_diagnostic() -> Check:
     """Level 1, the only one that fits the time a preflight may take."""
-    if not free_gpus or not shutil.which("dcgmi"):
-        return Check("dcgm", Status.SKIPPED, "dcgmi is not installed." if free_gpus else "No GPU to test.")
+    if not shutil.which("dcgmi"):
+        return Check("dcgm", Status.SKIPPED, "dcgmi is not installed.")
     ran = subprocess.run(["dcgmi", "diag", "-r", "1", "-j"], capture_output=True, text=True, errors="replace")
     said = " ".join(f"{ran.stdout} {ran.stderr}".split())[:300]
     if "host engine" in said.lower() and ran.returncode:

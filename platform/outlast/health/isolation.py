@@ -13,6 +13,7 @@ Group = tuple[str, ...]
 _Result = TypeVar("_Result")
 Search = Generator[list[Group], list[bool], _Result]
 
+_CONFIRMATIONS = 3
 _MOST_LINKS = 4
 """Sought inside one large group. More than that is a switch, which no test of nodes will name."""
 
@@ -20,18 +21,17 @@ _MOST_LINKS = 4
 @dataclass
 class Diagnosis:
     bad_nodes: set[str] = field(default_factory=set)
-    """Each failed with two good nodes in turn, and passed with none."""
+    """Each failed three times, with two good nodes or more, and passed with none."""
     bad_links: set[frozenset[str]] = field(default_factory=set)
     """Pairs that failed twice together, although each passes with another node."""
     undecided: set[str] = field(default_factory=set)
     """They failed, but no two nodes passed together, so nobody can be blamed."""
 
 
-def diagnose(nodes: Sequence[str], helpers: Sequence[str] = ()) -> Search[Diagnosis]:
-    """`helpers` take part only as far as they are needed as partners."""
+def diagnose(nodes: Sequence[str]) -> Search[Diagnosis]:
     found = Diagnosis()
     failed_pairs: list[Group] = []
-    good = yield from _first_good(nodes, helpers, failed_pairs)
+    good = yield from _first_good(nodes, failed_pairs)
     if not good:
         found.undecided = set(nodes) if failed_pairs else set()
         return found
@@ -43,7 +43,8 @@ def diagnose(nodes: Sequence[str], helpers: Sequence[str] = ()) -> Search[Diagno
         free, pairs, waiting = deque(good), list[Group](), []
         while suspects and free:
             suspect = suspects.popleft()
-            if partner := next((node for node in free if node not in failed_with[suspect]), None):
+            tried = failed_with[suspect][1 - len(good) :]
+            if partner := next((node for node in free if node not in tried), None):
                 free.remove(partner)
                 pairs.append((suspect, partner))
             else:
@@ -55,7 +56,7 @@ def diagnose(nodes: Sequence[str], helpers: Sequence[str] = ()) -> Search[Diagno
                 continue
             failed_pairs.append((suspect, partner))
             failed_with[suspect].append(partner)
-            if len(failed_with[suspect]) < 2:
+            if len(failed_with[suspect]) < _CONFIRMATIONS:
                 suspects.append(suspect)
             else:
                 found.bad_nodes.add(suspect)
@@ -77,26 +78,18 @@ def diagnose(nodes: Sequence[str], helpers: Sequence[str] = ()) -> Search[Diagno
     return found
 
 
-def _first_good(nodes: Sequence[str], helpers: Sequence[str], failed_pairs: list[Group]) -> Search[list[str]]:
-    """Pair everyone off, and differently each time, until some pair passes."""
-    circle: list[str | None] = [*nodes, *helpers[: len(nodes) % 2]]
-    for attempt in range(3 + 2 * len(nodes).bit_length()):
-        if attempt == 1 and len(everyone := [*nodes, *helpers]) > len(circle):
-            circle = list(everyone)
-        circle += [None] * (len(circle) % 2)
-        circle = circle if attempt == 0 else [circle[0], circle[-1], *circle[1:-1]]
+def _first_good(nodes: Sequence[str], failed_pairs: list[Group]) -> Search[list[str]]:
+    """Pair everyone off as in a round-robin tournament, until some pair passes."""
+    circle: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    # Two nodes have only one pairing, and get it twice, since one failure may be chance.
+    for _ in range(min(max(2, len(circle) - 1), 3 + 2 * len(nodes).bit_length()) if len(nodes) > 1 else 0):
         facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
         pairs: list[Group] = [(one, other) for one, other in facing if one and other]
-        # A second failure of the same pair shows that the first was no accident. A third shows nothing.
-        if not (
-            pairs := [pair for pair in pairs if failed_pairs.count(pair) + failed_pairs.count(pair[::-1]) < 2]
-        ):
-            break
         outcomes = list(zip(pairs, (yield pairs), strict=True))
         failed_pairs += [pair for pair, passed in outcomes if not passed]
         if good := [node for pair, passed in outcomes if passed for node in pair]:
             return good
-        circle = [node for node in circle if node] if attempt == 0 and helpers else circle
+        circle = [circle[0], circle[-1], *circle[1:-1]]
     return []
 
 

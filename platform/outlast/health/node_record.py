@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outlast.health.records import Cursor, Preflight, Remedy, Signal, Status
+from outlast.health.records import GROUP_CHECK, Check, Cursor, Preflight, Remedy, Signal, Status
 from outlast.records import Event
 
 _EVENTS = 100
@@ -57,12 +57,14 @@ class NodeRecord(BaseModel):
     """Of the last check of any depth."""
     passed_at: float = 0.0
     """Of the last full one that passed."""
+    last_pass: Preflight | None = None
     raylets: list[str] = []
     """The Ray nodes on this machine that have had their first check."""
     history: dict[str, list[float]] = {}
     """Figures of checks that passed, oldest first."""
     history_of: str = ""
     """The hardware that they were measured on."""
+    passed_across_nodes_at: float = 0.0
     note: str = ""
     """What tests across nodes found that is no ground for taking it out."""
 
@@ -72,6 +74,13 @@ class NodeRecord(BaseModel):
     def has_met(self, raylet: str) -> None:
         if raylet not in self.raylets:
             self.raylets = [*self.raylets[1 - _RAYLETS :], raylet]
+
+    def note_test_across_nodes(self, checks: list[Check], now: float) -> None:
+        for check in checks:
+            if check.name == GROUP_CHECK and check.status is not Status.SKIPPED:
+                self.note = check.message if check.status is Status.WARN else ""
+                if check.status is Status.PASS:
+                    self.passed_across_nodes_at = now
 
     def history_for(self, hardware: str) -> dict[str, list[float]]:
         """A GPU that vanishes changes the hardware's name, so their count is kept across names."""

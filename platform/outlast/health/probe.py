@@ -26,6 +26,7 @@ def _run(name: str, work: Callable[[], Any]) -> None:
 
 
 def _join(request: dict[str, Any], device: torch.device) -> None:
+    torch.cuda.empty_cache()  # NCCL allocates for itself, and the memory test has left it little.
     patience = timedelta(seconds=request["patience"])
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
@@ -47,7 +48,7 @@ def main() -> None:
 
     steps: dict[str, Callable[[], Any]] = {
         "inspection": lambda: inspection.inspect(Machine(Path(request["root"])), request["declared"]),
-        "dcgm": partial(inspection.dcgm_diagnostic, gpus),
+        "dcgm": inspection.dcgm_diagnostic,
         "cuda": use_gpu,
         "memory": partial(loads.memory, device),
         "matmul": lambda: loads.matmul(device, request["gpu_seconds"]),

@@ -60,6 +60,8 @@ class Prober:
             else:
                 result["checks"] += await self._load(template, free, depth, deadline)
                 why_not = "It needs two GPUs." if len(free) == 1 else "It was not reached."
+                if depth is Depth.FULL:
+                    result["checks"] += await self._ask_dcgm(template, result, deadline)
             if depth is not Depth.KNOWN_ANSWER:
                 ran = {check["name"] for check in result["checks"]}
                 result["checks"] += [
@@ -75,12 +77,16 @@ class Prober:
         for index, request in enumerate(requests):
             request["steps"] += [*(alone if gpus or index == 0 else []), *together]
             request["gpu_seconds"] = 5.0 if depth is Depth.FULL else 1.0
-        if depth is Depth.FULL and not gpus:
-            requests[-1]["steps"].insert(0, "dcgm")
-        checks = await self._run(template, requests, deadline, store=ranks > 1)
-        if depth is Depth.FULL and gpus:
-            checks += await self._run(template, [{"steps": ["dcgm"], "gpus": gpus}], deadline)
-        return checks
+        return await self._run(template, requests, deadline, store=ranks > 1)
+
+    async def _ask_dcgm(self, template: Template, result: Json, deadline: float) -> list[Json]:
+        if not result["gpus"]:
+            why_not = "No GPU to test."
+        elif len(result["free_gpus"]) < result["gpus"] or "CUDA_VISIBLE_DEVICES" in os.environ:
+            why_not = "It tests every GPU of the host, and some may be in use."
+        else:
+            return await self._run(template, [{"steps": ["dcgm"]}], deadline)
+        return [asdict(Check("dcgm", Status.SKIPPED, why_not))]
 
     def reserve_store(self) -> tuple[str, int]:
         """The address at which the ranks of the next test that has its rank 0 here will meet."""

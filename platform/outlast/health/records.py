@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_to_all")
+GROUP_CHECK = "across_nodes"
 
 # Kinds of `outlast.failures.verdicts`.
 WRONG_ANSWER = "silent_corruption"
@@ -119,6 +120,10 @@ class Preflight:
     """Of the host's settings. It never keeps a node out."""
     free_gpus: list[str] = field(default_factory=list)
     """Those that no process was using."""
+
+    @property
+    def has_all_gpus(self) -> bool:
+        return len(self.free_gpus) == self.gpus
 
     @property
     def figures(self) -> dict[str, Figure]:

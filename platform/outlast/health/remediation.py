@@ -155,7 +155,9 @@ def plan(
     lately_out = out | {
         record.identity
         for record in records
-        if record.identity in present and now - (record.cordoned_at or -math.inf) < BREAKER_WINDOW_SECONDS
+        if record.identity in present
+        and record.cordoned_at is not None
+        and now - record.cordoned_at < BREAKER_WINDOW_SECONDS
     }
     held = {record.identity for record in records if record.hold}
     draining = sum(incident.rung is Remedy.DRAIN and record.identity in occupied for record, incident in here)

@@ -81,7 +81,7 @@ def judge(result: Preflight, known: References) -> Preflight:
     def judged(check: Check) -> Check:
         for name, figure in check.figures.items() if check.status is not Status.FAIL else ():
             # Collectives among fewer GPUs than usual have other rates.
-            if name.startswith("all_") and len(result.free_gpus) != result.gpus:
+            if name.startswith("all_") and not result.has_all_gpus:
                 continue
             for mark, source in _marks(name, figure, result, known):
                 if figure.is_surely_below(mark):
