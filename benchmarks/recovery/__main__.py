@@ -41,7 +41,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
-        "--repeat-under", type=float, default=30, metavar="SECONDS", help="a slower trial is run only once"
+        "--seconds-each",
+        type=float,
+        default=20,
+        help="a scenario is not repeated after so long on one system",
     )
     parser.add_argument("--pad", type=float, default=0.075, help="seconds of sleep in a padded step")
     parser.add_argument(
@@ -103,7 +106,7 @@ def summarize(values: list[float], digits: int) -> str:
     if not values:
         return ""
     median, least, most = (f"{pick(values):.{digits}f}" for pick in (statistics.median, min, max))
-    return median if len(values) == 1 else f"{median} ({least} to {most})"
+    return median if len(values) == 1 else f"{median} ({least} to {most}, n={len(values)})"
 
 
 def measure(system: System, folder: Path, arguments: argparse.Namespace, results: Results) -> None:
@@ -116,15 +119,15 @@ def measure(system: System, folder: Path, arguments: argparse.Namespace, results
     with system.cluster():
         try:
             for name in chosen:
+                deadline = time.monotonic() + arguments.seconds_each
                 for _ in range(arguments.repeats):
-                    started = time.monotonic()
                     try:
                         for sample in SCENARIOS[name].measure(bench):
                             results.add(system.name, sample)
                     except Exception as error:
                         results.fail(f"{system.name}, {name}", error)
                         bench.stop()
-                    if time.monotonic() - started > arguments.repeat_under:
+                    if time.monotonic() > deadline:
                         break
         finally:
             bench.stop()

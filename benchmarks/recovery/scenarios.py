@@ -14,8 +14,8 @@ from processes import family, signal_all
 from systems import OutlastLoop, System, Torchrun
 from timeline import RANKS, Entry, StepLog, first_beyond, mean_step_seconds, steady_steps, time_lost
 
-STEADY_STEPS = 15
-AFTERMATH_SECONDS = 3.0
+STEADY_STEPS = 10
+AFTERMATH_SECONDS = 2.5
 PATIENCE_SECONDS = 90.0
 RAY_PROCESSES = ("raylet", "gcs_server", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray::IDLE", "sleep")
 
