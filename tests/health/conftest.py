@@ -15,4 +15,5 @@ def nvml(monkeypatch):
     fake = FakeNvml()
     fake.install(gpus.nvml, monkeypatch.setattr)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
     return fake

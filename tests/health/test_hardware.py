@@ -131,6 +131,12 @@ def test_a_gpu_that_ray_counts_and_nvml_does_not_is_lost(host, nvml):
     assert inspect(host, 3).fault.kind == "gpu_lost"
 
 
+def test_gpus_that_torch_cannot_use_leave_a_cpu_node(host, nvml, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    result = inspect(host)
+    assert (result.fault, result.gpus, statuses(result)["gpu_count"]) == (None, 0, "warn")
+
+
 def test_a_gpu_in_use_is_not_offered_for_loading(host, nvml):
     nvml.devices[0]["ComputeRunningProcesses"] = [object()]
     assert inspect(host).free_gpus == ["GPU-1"]

@@ -51,9 +51,9 @@ class Fleet:
         self.records[0].checked_at = self.now
         self.records[0].incident.failed_tests += 1
 
-    def occasion(self, raylet="r"):
+    def occasion(self, raylet="r", jobs_wait=False):
         return standing.occasion(
-            self.records[0], raylet, self.now, self.policy, occupied="0" in self.occupied
+            self.records[0], raylet, self.now, self.policy, occupied="0" in self.occupied, jobs_wait=jobs_wait
         )
 
 
@@ -159,6 +159,17 @@ def test_the_breaker_counts_nodes_that_came_back_only_a_moment_ago():
     assert fleet.rungs() == [None, "RECORD"]
     fleet.wait(300)
     assert fleet.rungs() == [None, "CORDON"]
+
+
+def test_a_job_that_waits_hastens_the_retest_of_a_first_doubt_only():
+    fleet, corrupt = Fleet(), remediation.signal_of_finding("silent_corruption", "", has_gpus=False)
+    fleet.signal(corrupt)
+    fleet.wait(3)
+    assert (fleet.occasion(), fleet.occasion(jobs_wait=True)) == (None, Occasion.RETEST)
+    remediation.close(fleet.records[0], fleet.now, "")
+    fleet.signal(corrupt)
+    fleet.wait(3)
+    assert fleet.occasion(jobs_wait=True) is None
 
 
 def test_the_last_node_stays_on_doubtful_evidence():

@@ -11,7 +11,7 @@ from outlast.contract import NodeFinding
 from outlast.controller import standing
 from outlast.controller.fleet import AgentAway
 from outlast.controller.grants import Amount
-from outlast.health import kernel_log, kubernetes
+from outlast.health import kernel_log, kubernetes, remediation
 from outlast.health.records import Check, Depth, Figure, Preflight, Status
 from support.controller import ServedController
 from support.waiting import wait_until
@@ -113,7 +113,7 @@ def test_a_fatal_signal_reaches_the_job_and_the_reset_waits_until_it_has_left(se
 
 
 def test_a_check_beside_a_job_loads_no_gpu_and_takes_no_slot(served, agents, monkeypatch):
-    monkeypatch.setattr(standing, "AFTER_FAILURE_SECONDS", 0)
+    monkeypatch.setattr(remediation, "AFTER_FAILURE_SECONDS", 0)
     monkeypatch.setattr(standing, "BETWEEN_CHECKS_SECONDS", 0)
     supervisor, node = start_job(served)
     supervisor.report(held={node: 1}, findings=[NodeFinding(node=node, kind="killed", evidence="SIGKILL")])

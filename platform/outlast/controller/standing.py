@@ -8,8 +8,6 @@ from outlast.health.node_record import Incident, NodeRecord
 from outlast.health.policy import Policy
 from outlast.health.records import GROUP_CHECK, Depth, Preflight, Remedy, Status
 
-AFTER_FAILURE_SECONDS = 3.0
-"""A job's recovery has the machine to itself for so long."""
 BETWEEN_CHECKS_SECONDS = 30.0
 """However many failures there are."""
 
@@ -24,11 +22,13 @@ class Occasion(Enum):
 
 
 def occasion(
-    record: NodeRecord, raylet: str, now: float, policy: Policy, *, occupied: bool
+    record: NodeRecord, raylet: str, now: float, policy: Policy, *, occupied: bool, jobs_wait: bool
 ) -> Occasion | None:
     is_new = raylet not in record.raylets
     if record.incident:
-        if remediation.retest_is_due(record, now, policy, occupied=occupied, rejoined=is_new):
+        if remediation.retest_is_due(
+            record, now, policy, occupied=occupied, rejoined=is_new, wanted=jobs_wait
+        ):
             return Occasion.RETEST
         if record.incident.rung >= Remedy.CORDON:
             return None
@@ -40,9 +40,9 @@ def occasion(
     if not occupied and now - record.passed_at >= policy.stale_after:
         return Occasion.STALE
     if record.suspected_at is not None:
-        is_settled = now - record.suspected_at >= AFTER_FAILURE_SECONDS
+        is_settled = now - record.suspected_at >= remediation.AFTER_FAILURE_SECONDS
         return Occasion.SUSPECTED if is_settled and since_check >= BETWEEN_CHECKS_SECONDS else None
-    return Occasion.IDLE if not occupied and since_check >= policy.idle_test_every else None
+    return Occasion.IDLE if not (occupied or jobs_wait) and since_check >= policy.idle_test_every else None
 
 
 def may_return(incident: Incident, passed: Preflight, depth: Depth, asked: str | None) -> bool:

@@ -161,11 +161,9 @@ class Warden:
     ) -> None:
         id = node.ray.id
         examination = self._examinations.get(id)
-        due = standing.occasion(record, id, now, self.policy, occupied=occupied)
+        due = standing.occasion(record, id, now, self.policy, occupied=occupied, jobs_wait=jobs_wait)
         if node.asked and not (record.incident and record.incident.repair == "running"):
             due = Occasion.ASKED
-        elif due is Occasion.IDLE and jobs_wait:
-            due = None
         if examination is None and due and node.ready and not node.helping and self._examiner:
             examination = self._begin(node, record, due, occupied)
         elif (

@@ -32,9 +32,15 @@ def inspect(machine: Machine, declared: int | None) -> Preflight:
                 for gpu in found:
                     gpus.check_inforom(gpu)
         except gpus.NvmlBroken as error:
-            if declared or machine.glob("/dev/nvidia[0-9]*"):
+            if torch.version.cuda and (declared or machine.glob("/dev/nvidia[0-9]*")):
                 result.checks.append(_ask_the_kernel_log(machine, str(error)))
                 result.free_gpus = ids
+    if ids and not torch.version.cuda:
+        # Jobs that need no GPU can still run here.
+        result.checks.append(
+            Check("gpu_count", Status.WARN, "This torch is built without CUDA, so no GPU is tested.")
+        )
+        ids, found = [], []
     if not result.checks:
         result.checks.append(_count(found, declared or 0))
         result.free_gpus = [gpu.uuid for gpu in found if not gpu.in_use and not gpu.error]

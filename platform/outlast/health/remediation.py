@@ -11,6 +11,8 @@ from outlast.health.records import SLOW, WRONG_ANSWER, Remedy, Signal
 
 REPAIRS = (Remedy.RESET, Remedy.REBOOT, Remedy.REPLACE)
 BREAKER_WINDOW_SECONDS = 300.0
+AFTER_FAILURE_SECONDS = 3.0
+"""A job's recovery has the machine to itself for so long."""
 _HOUR, _DAY, _WEEK = 3600.0, 86400.0, 7 * 86400.0
 _SIGHTINGS = 200
 _REPEATS = {
@@ -201,8 +203,10 @@ def plan(
     return steps
 
 
-def retest_is_due(record: NodeRecord, now: float, policy: Policy, *, occupied: bool, rejoined: bool) -> bool:
-    """`rejoined`: the node has a raylet that has not been checked."""
+def retest_is_due(
+    record: NodeRecord, now: float, policy: Policy, *, occupied: bool, rejoined: bool, wanted: bool
+) -> bool:
+    """`rejoined`: the node has a raylet that has not been checked. `wanted`: a job is waiting for nodes."""
     if (incident := record.incident) is None or incident.repair == "running":
         return False
     if incident.rung >= Remedy.DRAIN and occupied:
@@ -217,4 +221,9 @@ def retest_is_due(record: NodeRecord, now: float, policy: Policy, *, occupied: b
     if incident.needs > incident.rung and incident.needs in _repairs(record, incident, policy):
         return False
     wait = policy.retest_after * 2 ** min(incident.failed_tests, 4)
+    is_first_doubt = (
+        not incident.signal.certain and incident.needs is incident.signal.remedy and not incident.failed_tests
+    )
+    if wanted and is_first_doubt:
+        wait = min(wait, AFTER_FAILURE_SECONDS)
     return now - max(incident.last_seen, record.checked_at) >= wait

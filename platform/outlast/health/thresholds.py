@@ -10,7 +10,7 @@ from outlast.health.records import SLOW, Check, Figure, Preflight, Remedy, Signa
 COUNTS = {
     # Figures without noise, with the kind of fault that a lower one shows.
     "gpu_count": "gpu_lost",
-    "pcie_lanes": "gpu_error",
+    "pcie_lanes": SLOW,
     "nvlinks": "gpu_nvlink",
     "rdma_ports": "network_fabric",
     "rdma_gigabits": "network_fabric",
@@ -87,7 +87,9 @@ def judge(result: Preflight, known: References) -> Preflight:
                 if figure.is_surely_below(mark):
                     message = f"{name} is {figure.value:.4g}, and {source}."
                     if name in COUNTS:
-                        certain = name in known.pinned or bool(known.history.get(name))
+                        certain = COUNTS[name] != SLOW and bool(
+                            name in known.pinned or known.history.get(name)
+                        )
                         fault = Signal(name, COUNTS[name], Remedy.DRAIN, message, certain=certain)
                     else:
                         fault = Signal(name, SLOW, Remedy.DRAIN, message, certain=False)
