@@ -16,5 +16,8 @@ def cluster(_three_nodes):
     for job in _three_nodes.client.jobs():
         if not job.state.is_final:
             _three_nodes.run("cancel", job.id)
+    for node in _three_nodes.client.nodes():
+        if node.state == "QUARANTINED":
+            _three_nodes.run("node", "release", node.id)
     if sum(node.state == "HEALTHY" for node in _three_nodes.client.nodes()) < 3:
         _three_nodes.run("up", "--nodes", 3)

@@ -102,3 +102,10 @@ def test_a_crash_that_comes_back_at_one_step_stops_on_the_third(cluster, tmp_pat
     trial = Trial(tmp_path, faults=faults).submit(cluster, workers=2)
     status = trial.finish("FAILED")
     assert (status.failure.failure_class, status.restarts, len(trial.trace("fault"))) == ("ambiguous", 2, 3)
+
+
+def test_state_that_only_one_rank_updates_is_a_bug_and_not_bad_hardware(cluster, tmp_path):
+    faults = [{"at": "updated", "rank": 0, "do": "flip_weight", "always": True}]
+    trial = Trial(tmp_path, faults=faults).submit(cluster, workers=3)
+    status = trial.finish("FAILED")
+    assert (status.failure.kind, status.failure.rank, status.restarts) == ("rank_dependent_state", 0, 2)

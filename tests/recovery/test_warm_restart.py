@@ -109,7 +109,7 @@ def test_breaking_out_of_the_loop_commits_a_final_checkpoint(cluster, tmp_path):
 
 
 def test_a_job_that_keeps_dying_on_a_checkpoint_tries_the_one_before(cluster, tmp_path):
-    faults = [{"at": "forward", "step": 8}, {"at": "forward", "step": 8, "after": 0}]
+    faults = [{"at": "forward", "step": 8}, {"at": "forward", "step": 8, "after": 0, "do": "SIGSEGV"}]
     trial = Trial(tmp_path, faults=faults).submit(cluster, checkpoint={"every": "4 steps"})
     trial.finish()
     trial.assert_undisturbed()

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from faults import OUT, PLAN, strike, trace
 
-dist.init_process_group("gloo")
+alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+dist.init_process_group("gloo", **alone)
 rank, world = dist.get_rank(), dist.get_world_size()
 trace("start", rank=rank)
 torch.manual_seed(0)

@@ -80,14 +80,15 @@ def validate(batch):
 
 # 6 steps an epoch, and the last has a batch of 14 in micro-batches of 4, 4, 4 and 2.
 data = Noisy(134)
-for step in run.steps(
+steps = run.steps(
     data,
     24,
     PLAN.get("micro_batch", 4),
     steps=PLAN.get("steps", 18),
     shuffle=PLAN.get("shuffle", True),
     num_workers=PLAN.get("loaders", 0),
-):
+)
+for step in steps:
     index = step.index
     counters["bodies"] += 1
     if PLAN.get("evaluate_first"):

@@ -72,3 +72,12 @@ def test_a_node_that_keeps_coming_and_going_causes_no_storm_of_restarts():
         {process.trainer.id for process in world.processes.values() if process.trainer.slot.node == "node 0"}
     )
     assert launches <= 5
+
+
+def test_a_group_that_can_never_connect_is_restarted_and_then_given_up():
+    world = World(seed=0, nodes=3, fewest=1, steps=10**6)
+    world.run(200)
+    world.is_partitioned = True
+    world.run(30_000)
+    assert world.coordinator.outcome == "FAILED"
+    assert (world.journal.progress.failure.kind, len(world.processes)) == ("peer_lost", 6)

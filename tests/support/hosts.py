@@ -40,7 +40,8 @@ class Hosts:
         home = self.cluster.folder / f"host{number}"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        start = f"{_RAY} start --node-ip-address 10.231.0.{number + 1} --node-name host{number} --object-store-memory 80000000 {options}"
+        identity = f"--node-ip-address 10.231.0.{number + 1} --node-name host{number}"
+        start = f"{_RAY} start {identity} --object-store-memory 80000000 {options}"
         script = f"mount -t tmpfs disk {shlex.quote(str(self.local_disk))} && {start}"
         env = self.cluster.env | {"HOME": str(home), "PLATFORM_HOME": str(home)}
         del env["GLOO_SOCKET_IFNAME"]

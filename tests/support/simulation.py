@@ -53,13 +53,11 @@ class Process:
             if self.superseded:
                 raise GroupGone
             peers = [self.world.processes.get(member) for member in self.form.members]
-            if (
-                any(peer and not peer.alive and not peer.done for peer in peers)
-                and self.world.random.random() < 0.3
-            ):
+            has_dead_peer = any(peer and not peer.alive and not peer.done for peer in peers)
+            if (has_dead_peer or self.world.is_partitioned) and self.world.random.random() < 0.3:
                 self.say(said.Broken(self.generation, "gloo: Connection closed by peer"))
                 raise GroupGone
-            if len(arrivals) == len(peers):
+            if len(arrivals) == len(peers) and not self.world.is_partitioned:
                 assert {each for each, _ in arrivals.values()} == {name}, "Ranks met in different collectives"
                 return [arrivals[member][1] for member in self.form.members]
 
@@ -148,7 +146,7 @@ class World:
         self.processes, self.arrivals = {}, defaultdict(dict)
         self.upward, self.downward = defaultdict(deque), defaultdict(deque)
         self.stored, self.newest_to_reduce, self.furthest, self.steps_lost = [], 0, 0, 0
-        self.least_size = fewest
+        self.least_size, self.is_partitioned = fewest, False
 
     def _directive(self):
         slots = dict.fromkeys(self.nodes[: self.most + self.spares], 1)

@@ -80,6 +80,7 @@ def test_unused_and_frozen_parameters_have_no_gradient_until_they_are_used():
             step.backward((model["always"](inputs) + model["thawed"](inputs)).mean())
         has_gradient = {name for name, layer in model.items() if layer.weight.grad is not None}
         assert has_gradient == {"always", *["thawed"] * step.index}
+        model.zero_grad()
 
 
 def test_a_layer_used_twice_under_reentrant_checkpointing_gets_both_gradients():
@@ -131,6 +132,7 @@ def test_a_stream_draws_the_same_with_and_without_loader_workers():
             for batch in step:
                 batches.append(batch)
                 step.backward(model(batch).mean())
+            model.zero_grad()
         return torch.stack(batches)
 
     alone = drawn(0)
@@ -150,6 +152,39 @@ def test_a_rerun_resumes_from_the_final_checkpoint(tmp_path, monkeypatch):
     whole = train(*start(), data(), steps=7)
     monkeypatch.setenv("OUTLAST_CHECKPOINT_PATH", str(tmp_path))
     assert train(*start(), data(), steps=4) + train(*start(), data(), steps=7) == whole
+
+
+def test_a_rerun_keeps_its_learning_rate_and_what_it_had_unfrozen(tmp_path, monkeypatch):
+    def final_weights(steps):
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1))
+        for parameter in model.parameters():
+            nn.init.constant_(parameter, 0.1)
+        run, model, optimizer = start(model)
+        run.track(scheduler=(scheduler := torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)))
+        for step in run.steps(data(), 8, 4, steps=steps):
+            if step.index == 2:
+                model[0].requires_grad_(True)
+            for inputs, targets in step:
+                step.backward(F.mse_loss(model(inputs), targets))
+            optimizer.step()
+            scheduler.step()
+        return model.state_dict()
+
+    whole = final_weights(7)
+    monkeypatch.setenv("OUTLAST_CHECKPOINT_PATH", str(tmp_path))
+    final_weights(4)
+    torch.testing.assert_close(final_weights(7), whole, rtol=0, atol=0)
+
+
+def test_sparse_adam_gets_sparse_gradients():
+    run, table = outlast.init(), nn.Embedding(9, 2, sparse=True)
+    optimizer, before = torch.optim.SparseAdam(table.parameters()), table.weight.clone()
+    run.track(table=table, optimizer=optimizer)
+    for step in run.steps(torch.arange(4), 4, 2, steps=1):
+        for rows in step:
+            step.backward(table(rows).sum())
+        optimizer.step()
+    assert (table.weight != before).any(1).tolist() == [True] * 4 + [False] * 5
 
 
 def test_a_nan_loss_stops_before_the_optimizer_sees_it():
@@ -176,7 +211,8 @@ def leave_early(step, loss):
         (lambda step, loss: [step.backward(loss()) for _ in step for _ in range(2)], "called twice"),
         (lambda step, loss: step.backward(loss()), "belongs inside"),
         (lambda step, loss: step.loss, "known only after"),
-        (lambda step, loss: [loss().backward() for _ in step], "was not called"),
+        (lambda step, loss: [loss().backward() for _ in step], "pass them to step.backward"),
+        (lambda step, loss: [step.backward(loss()) for _ in step], "neither applied nor cleared"),
     ],
 )
 def test_misuse_of_a_step_raises(body, complaint):
@@ -214,5 +250,7 @@ def test_state_that_would_be_lost_or_reduced_twice_is_refused():
     optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
     with pytest.raises(LoopUsageError, match="belong to nothing tracked"):
         train(run, model, optimizer, data(), steps=1)
+    with pytest.raises(LoopUsageError, match="lazy layers"):
+        outlast.init().track(model=nn.LazyLinear(1))
     with pytest.raises(LoopUsageError, match="DistributedDataParallel"):
         outlast.init().track(model=nn.parallel.DistributedDataParallel(model))

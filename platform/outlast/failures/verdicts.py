@@ -104,6 +104,7 @@ _ADVICE = {
         "nan_loss": (
             "Lower the learning rate, clip gradients or use bfloat16, and check the data at that step."
         ),
+        "rank_dependent_state": "Update tracked state on every rank alike, not under `if run.rank == 0`.",
         "collective_mismatch": (
             "Make every rank call the same collectives in the same order, with the same shapes."
         ),

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from outlast.contract import Directive
-from outlast.failures import PROGRESS_WITHOUT_STEPS_S, Stop, verdict_for
+from outlast.failures import PROGRESS_WITHOUT_STEPS_S, FailureClass, Stop, Verdict, verdict_for
 from outlast.records import JobState
-from outlast.supervisor.group import Group
+from outlast.supervisor.discipline import Discipline
+from outlast.supervisor.group import Group, Phase
 from outlast.supervisor.hangs import find_stuck
 from outlast.supervisor.incidents import Incident, Suspicion, blame, diagnose, is_conclusive
 from outlast.supervisor.journal import Journal
@@ -16,8 +17,6 @@ from outlast.trainer import messages as said
 from outlast.trainer.link import PULSE_S, STACK_SIGNAL
 from outlast.worker.news import HEARTBEAT_S, Exited, Facts, Frozen, KeeperNews, Spawned, Trouble
 
-BENCH_S = 600.0
-"""How long a slot that was twice found slow or wrong is used only to reach the minimum."""
 FLUSH_S = 600.0
 FLUSH_AFTER_STOP_S = 30.0
 _CANCEL_NOTICE_S = 5.0
@@ -33,12 +32,14 @@ class Coordinator:
         self.journal, self.roster = journal, Roster()
         self.group = Group(self.roster, journal)
         self.narrator = Narrator(self.roster, self.group, journal)
+        self._discipline = Discipline(self.roster)
         self.outcome: JobState | None = None
         self._directive, self._hang_timeout = directive, hang_timeout
         self._suspicion: Suspicion | None = None
         self._witnesses: set[Trainer] = set()
         """The trainers that were alive when the failure now being recovered from struck."""
         self._hangs_checked_at = 0.0
+        self._died_on_step: int | None = None
 
     def direct(self, directive: Directive, now: float) -> None:
         if directive.max_workers != self._directive.max_workers:
@@ -50,7 +51,7 @@ class Coordinator:
 
     def slot_ready(self, slot: Slot, facts: Facts, now: float) -> None:
         slot.facts, slot.ready_at = facts, now
-        self.journal.progress.workdir = self.journal.progress.workdir or facts.workdir
+        self.narrator.slot_ready(facts, now)
 
     def lose_slot(self, slot: Slot, trouble: Trouble, now: float) -> None:
         if slot.id not in self.roster.slots:
@@ -177,33 +178,12 @@ class Coordinator:
         if self.group.damaged or self._suspicion or max(finding.ranks) >= len(members):
             return
         accused = [members[rank] for rank in finding.ranks]
-        if finding.kind == "diverged":
-            self._fail(Incident(verdict_for("replicas_diverged", finding.evidence)), now)
-        elif finding.kind == "corrupt":
-            for trainer in accused:
-                self._strike(trainer.slot, now, may_bench=True)
-                self._fail(blame(trainer, "silent_corruption", finding.evidence), now)
+        if finding.kind in ("diverged", "corrupt"):
+            for incident in self._discipline.incidents(finding, accused, now):
+                self._fail(incident, now)
         else:
-            (trainer,) = accused
-            has_spare = any(
-                each.ready and each.slot.strikes <= trainer.slot.strikes for each in self.roster.newcomers
-            )
-            # If a new process in this slot was no faster, only going elsewhere or without can help.
-            pays = finding.kind == "a_drag" or (
-                finding.kind == "too_slow" and (has_spare or not trainer.slot.strikes)
-            )
-            cannot_be_spared = (
-                trainer.slot.strikes > 0 and not has_spare and len(members) <= self.group.fewest
-            )
-            if is_replaced := pays and not cannot_be_spared:
-                self._strike(trainer.slot, now, may_bench=finding.kind == "a_drag")
-                trainer.retiring_since = now
-            self.narrator.straggler(trainer, finding, is_replaced, now)
-
-    def _strike(self, slot: Slot, now: float, may_bench: bool) -> None:
-        slot.strikes += 1
-        if may_bench and slot.strikes > 1:
-            slot.benched_until = now + BENCH_S
+            is_replaced = self._discipline.replace_if_it_pays(finding, accused[0], self.group.fewest, now)
+            self.narrator.straggler(accused[0], finding, is_replaced, now)
 
     def _fail(self, incident: Incident, now: float, notice: int | None = None) -> None:
         if self.outcome:
@@ -217,7 +197,7 @@ class Coordinator:
         if harms_group:
             self.journal.interrupted(now, incident.undetected_s)
         # Ranks that go down together, or before the group is back, are one failure and not several in a row.
-        is_new = incident.is_bug or trainer not in self._witnesses
+        is_new = incident.is_bug or incident.from_suspicion or trainer not in self._witnesses
         decision = self.journal.failed(incident.as_failure(), incident.verdict, now) if is_new else None
         # One that only saw its group break is as good as any other survivor.
         if trainer and not (trainer.broken and incident.from_suspicion):
@@ -231,21 +211,26 @@ class Coordinator:
         if harms_group:
             self._suspicion = None
             self._witnesses = set(roster.members) if is_new else self._witnesses
-            self._doubt_checkpoint()
+            if is_new:
+                self._doubt_checkpoint(incident.verdict)
             self.group.damaged = True
-            if trainer is None or self.group.restore_before is not None:
+            regroups_in_vain = incident.from_suspicion and self.journal.history.in_a_row > 1
+            if trainer is None or regroups_in_vain or self.group.restore_before is not None:
                 self.group.stop(now)
 
-    def _doubt_checkpoint(self) -> None:
-        """The job's last attempt tries the checkpoint before the one that it keeps dying on."""
+    def _doubt_checkpoint(self, verdict: Verdict) -> None:
+        """A job that keeps dying where it was restored tries the checkpoint before that one."""
         loop, journal = self.group.loop, self.journal
-        if (
-            loop
-            and loop.step
-            and loop.step == journal.progress.step
-            and journal.history.ambiguous_in_a_row >= 2
-        ):
+        is_unexplained = (
+            verdict.failure_class is FailureClass.AMBIGUOUS or verdict.kind == "declared_infrastructure"
+        )
+        if not (is_unexplained and loop and loop.step and loop.step == journal.progress.step):
+            return
+        # One crash is enough when the next attempt is the job's last. A signal from outside says too little.
+        is_last_chance = journal.history.ambiguous_in_a_row >= 2 and verdict.kind not in ("killed", "frozen")
+        if is_last_chance or self._died_on_step == loop.step:
             self.group.restore_before = loop.step
+        self._died_on_step = loop.step
 
     def _end(self, outcome: JobState, now: float) -> None:
         self.outcome = outcome
@@ -286,7 +271,9 @@ class Coordinator:
             if now >= suspicion.deadline or all(member.broken or member.succeeded for member in members):
                 quitter = next((member for member in members if member.succeeded), None)
                 self._fail(suspicion.conclude(quitter, now, self.journal.storage_worked), now)
-        elif members and not self.group.damaged and now - self._hangs_checked_at >= PULSE_S:
+        elif self.group.phase in (Phase.DOWN, Phase.PAUSED) or self.group.damaged:
+            return
+        elif now - self._hangs_checked_at >= PULSE_S:
             self._hangs_checked_at = now
             self._evict_hung(list(members), now)
 

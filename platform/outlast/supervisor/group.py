@@ -97,7 +97,8 @@ class Group:
         if self.phase is not Phase.DOWN and all(member.paused for member in members):
             self._enter(Phase.PAUSED, now)
         if self.phase is Phase.HANDING_OVER and all(member.handed_over is not None for member in members):
-            self.unstored_step = members[0].handed_over
+            step = members[0].handed_over
+            self.unstored_step = None if step == self._journal.progress.checkpoint_step else step
             self.stop(now)
         if self.phase is Phase.PAUSED:
             self._resume(now)

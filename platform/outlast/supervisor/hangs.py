@@ -65,7 +65,8 @@ def find_stuck(
 def _patience_s(pulse: Pulse, hang_timeout: float | None, longest_step_s: float | None) -> float:
     if hang_timeout is not None:
         return max(hang_timeout, WORKING_S if pulse.working and not pulse.warmed_up else 0)
-    if pulse.working or not pulse.warmed_up:
+    # Waiting for a GPU keeps a processor spinning.
+    if (pulse.working and not pulse.wait) or not pulse.warmed_up:
         floor_s = WORKING_S
     else:
         floor_s = IDLE_IN_SCRIPT_S if longest_step_s is None else IDLE_IN_LOOP_S

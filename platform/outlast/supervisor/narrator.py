@@ -7,7 +7,7 @@ from outlast.supervisor.incidents import Incident
 from outlast.supervisor.journal import Journal
 from outlast.supervisor.roster import Roster, Trainer
 from outlast.trainer.messages import Finding, Ready
-from outlast.worker.news import KeeperNews
+from outlast.worker.news import Facts, KeeperNews
 
 
 class Narrator:
@@ -36,6 +36,11 @@ class Narrator:
         if is_restart:
             self._journal.progress.restarts += 1
             self._failed_at = self._failed_at or now - incident.undetected_s
+
+    def slot_ready(self, facts: Facts, now: float) -> None:
+        self._journal.progress.workdir = self._journal.progress.workdir or facts.workdir
+        if facts.cold_reason:
+            self._once(now, "notice", f"Each start of this command is cold, because {facts.cold_reason}.")
 
     def implicate(self, node: str, kind: str, evidence: str) -> None:
         self._findings.append(NodeFinding(node=node, kind=kind, evidence=evidence))
@@ -87,7 +92,7 @@ class Narrator:
             self._once(
                 now,
                 "checkpoint_failed",
-                f"The checkpoint of step {news.step} failed: {news.message}",
+                news.message,
                 news.step,
             )
         else:

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -29,6 +29,9 @@ class Link:
         self.pause_generation = -1
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         """Rung for each order. Whatever else the main thread waits for rings it too."""
+        self.on_superseded: Callable[[], None] | None = None
+        """Called from another thread, for a main thread that may be unable to hear the bell."""
+        self.exits_with_error = False
         self._deferred: Message | None = None
         self._sending = threading.RLock()
         self._socket = socket.socket(socket.AF_UNIX)
@@ -52,10 +55,16 @@ class Link:
         with self._sending:
             self._deferred = message
 
+    def has_superseded(self, generation: int) -> bool:
+        return self.membership is not None and self.membership.generation > generation
+
     def await_membership(self, after: int) -> Membership:
-        with self.vitals.excused():
-            while self.membership is None or self.membership.generation <= after:
-                self.bell.get()
+        self.vitals.waiting = ("", "a change of members", time.monotonic())
+        while not self.has_superseded(after):
+            self.bell.get()
+        self.vitals.waiting = None
+        self.vitals.advance()
+        assert self.membership
         return self.membership
 
     def await_end(self) -> NoReturn:
@@ -92,6 +101,8 @@ class Link:
             self.pause_generation = max(self.pause_generation, order.generation)
         elif self.membership is None or order.generation > self.membership.generation:
             self.membership = order
+            if self.on_superseded:
+                threading.Thread(target=self.on_superseded, name="outlast-abort", daemon=True).start()
         self.bell.put(None)
 
     def _disown(self) -> None:
@@ -129,7 +140,9 @@ def attended() -> Iterator[None]:
     connect()
     try:
         yield
-    except SystemExit:
+    except SystemExit as exit:
+        if _link:
+            _link.exits_with_error = bool(exit.code)
         raise
     except BaseException as exception:
         if _link:

@@ -83,7 +83,8 @@ def own_collectives_entered() -> dict[str, int]:
     entered = {}
     for group, name in list(world.pg_names.items()) if world else []:
         try:
-            entered[name] = group._get_sequence_number_for_group()
+            backends = {each.name(): each for each in map(group._get_backend, group._device_types)}
+            entered[name] = sum(backend._get_sequence_number_for_group() for backend in backends.values())
         except RuntimeError:  # Only gloo, NCCL and UCC count.
             continue
     return entered

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,11 +25,20 @@ TIMEOUT = timedelta(days=1)
 
 _CPU = torch.device("cpu")
 _GPU_POLL_S = 0.0001
+_LONGEST_POLL_S = 0.01
+_VOTE_BITS = 8
 _INLINE_BYTES = 256
+_DIRECT_RANKS = 16
+_DIRECT_BYTES = 64 << 10
+"""Up to these, each rank sends to every other. One hop takes a quarter of the time of gloo's rings."""
 
 Result = TypeVar("Result")
-Pending = tuple[dist.Work, bool]
-"""A collective under way, and whether it runs on a GPU."""
+
+
+class Pending(NamedTuple):
+    work: dist.Work
+    on_gpu: bool
+    then: Callable[[], object] | None = None
 
 
 class Channel:
@@ -50,6 +59,10 @@ class Channel:
         self._generation, self._link = generation, link
         self._backends: dict[str, Any] = {}
         self._entered = 0
+        self._aborting = threading.Lock()
+        if link and device.type == "cuda":
+            # The script itself may be waiting for the GPU, and so for a collective that will never finish.
+            link.on_superseded = self._abort_if_superseded
         self.store: dist.Store = self.call("connect", lambda: self._connect(open_store(), device))
 
     def _connect(self, store: dist.Store, device: torch.device) -> dist.Store:
@@ -83,15 +96,27 @@ class Channel:
 
     def abandon(self) -> None:
         """Whatever is unfinished may still write to its tensors, so those must not be used again."""
-        if nccl := self._backends.get("cuda"):
-            nccl.abort()
+        self._abort_nccl()
         threading.Thread(target=self._backends.clear, name="outlast-abandon", daemon=True).start()
         if self._link:
             self._link.vitals.entered.pop(self.name, None)
 
+    def _abort_nccl(self) -> None:
+        with self._aborting:
+            if nccl := self._backends.pop("cuda", None):
+                nccl.abort()
+
+    def _abort_if_superseded(self) -> None:
+        if self._is_superseded():
+            self._abort_nccl()
+
     # Each of these starts a collective. `finish` waits for it.
 
     def all_reduce(self, tensor: torch.Tensor) -> list[Pending]:
+        if 1 < self.size <= _DIRECT_RANKS and tensor.is_cpu and tensor.nbytes <= _DIRECT_BYTES:
+            rows = tensor.new_empty(self.size, len(tensor))
+            (gathering,) = self.all_gather(rows.view(-1), tensor)
+            return [gathering._replace(then=lambda: torch.sum(rows, 0, out=tensor))]
         return self._start(tensor, lambda backend: backend.allreduce([tensor]))
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> list[Pending]:
@@ -100,9 +125,14 @@ class Channel:
         return self._start(tensor, lambda backend: backend.broadcast([tensor], options))
 
     def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> list[Pending]:
-        if self.size == 1:
-            whole.view_as(part).copy_(part)
-        return self._start(part, lambda backend: backend._allgather_base(whole, part))
+        if self.size > 1 and (part.is_cuda or self.size > _DIRECT_RANKS):
+            return self._start(part, lambda backend: backend._allgather_base(whole, part))
+        if part.nbytes <= _DIRECT_BYTES:
+            return self.all_to_all(whole, part.repeat(self.size), [], [])
+        # Gloo's own goes through a scratch copy of the whole, and takes up to four times as long.
+        rows = whole.view(self.size, -1)
+        rows[self.rank].copy_(part)
+        return [each for source, row in enumerate(rows) for each in self.broadcast(row, source)]
 
     def all_to_all(
         self, received: torch.Tensor, sent: torch.Tensor, receive_sizes: list[int], send_sizes: list[int]
@@ -116,18 +146,24 @@ class Channel:
     def _start(self, tensor: torch.Tensor, collective: Callable[[Any], dist.Work]) -> list[Pending]:
         if self.size == 1:
             return []
+        if (backend := self._backends.get(tensor.device.type)) is None:
+            self.check()
+            raise ValueError(f"A tracked tensor is on {tensor.device}, which is not run.device")
         with self.as_interruption():
-            return [(collective(self._backends[tensor.device.type]), tensor.is_cuda)]
+            return [Pending(collective(backend), tensor.is_cuda)]
 
     def finish(self, operation: str, pending: Sequence[Pending]) -> None:
         with self._waiting(operation):
             # The last is usually the last to finish, and then one sleep serves for all.
-            for work, on_gpu in reversed(pending):
+            for work, on_gpu, then in reversed(pending):
                 if self._link and on_gpu:
                     self.poll(work.is_completed, _GPU_POLL_S)
+                    self.check()  # An aborted collective finishes too, with garbage.
                 elif self._link and not work.is_completed():
                     self._sleep_until(work.get_future())
                 work.wait()
+                if then:
+                    then()
 
     def exchange(self, value: Any, operation: str = "exchange") -> list[Any]:
         """Every rank's JSON value, by rank."""
@@ -148,11 +184,9 @@ class Channel:
 
     def vote(self, word: int, operation: str = "vote") -> int:
         """The bitwise or of every rank's word. Whoever gets an answer knows that all have asked."""
-        ballot = torch.tensor([word], device=_CPU)
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
-        self.finish(operation, self._start(ballot, lambda backend: backend.allreduce([ballot], options)))
-        return int(ballot)
+        bits = torch.tensor([word >> bit & 1 for bit in range(_VOTE_BITS)], device=_CPU)
+        self.finish(operation, self.all_reduce(bits))
+        return sum(1 << bit for bit, votes in enumerate(bits.tolist()) if votes)
 
     def call(self, operation: str, function: Callable[[], Result]) -> Result:
         """Run something that blocks on other ranks."""
@@ -178,8 +212,11 @@ class Channel:
         return future.result()
 
     def check(self) -> None:
-        if self._link and self._link.membership and self._link.membership.generation > self._generation:
+        if self._is_superseded():
             raise Interrupted
+
+    def _is_superseded(self) -> bool:
+        return self._link is not None and self._link.has_superseded(self._generation)
 
     def _sleep_until(self, future: Any) -> None:
         assert self._link
@@ -190,9 +227,10 @@ class Channel:
             bell.get()
 
     def poll(self, finished: Callable[[], bool], every_s: float) -> None:
+        began = time.monotonic()
         while not finished():
             self.check()
-            time.sleep(every_s)
+            time.sleep(min(_LONGEST_POLL_S, max(every_s, (time.monotonic() - began) / 100)))
 
     @contextmanager
     def _waiting(self, operation: str) -> Iterator[None]:

@@ -46,7 +46,7 @@ class MicroBatch:
             self.weight = float(weight)
             if not 0 <= self.weight < math.inf:
                 raise ValueError(f"weight must be finite and not negative, not {self.weight}")
-        self.loss = loss.detach()
+        self.loss = loss.detach().clone()  # A CUDA graph overwrites its outputs.
         self._propagate(loss, self.weight)
 
 
@@ -95,6 +95,7 @@ class Gradients:
     def compute(self) -> Generator[Any, None, tuple[float, Mapping[str, float]]]:
         team = self._team
         outer_s = time.perf_counter() - self._left_at if self._left_at else 0.0
+        self._tracked.refuse_accumulation()
         team.operation += 1
         self._before_computing()
         self.ballot = Ballot(0)
@@ -115,6 +116,7 @@ class Gradients:
         factor = self._schedule.batch_length(team.step) / tally.weight if tally.weight else 1.0
         self._reducer.commit((tally.used > 0).tolist(), factor)
         self._buffers.commit()
+        self._tracked.offer_gradients()
         reseed(self._device, self._schedule.seed, "after", team.step)
         self._left_at = time.perf_counter()
         return tally.loss, tally.metrics()
@@ -135,13 +137,10 @@ class Gradients:
                 self._overlap = reducer.overlap = False
                 continue
             failing = {rank: shares[rank] for rank in tally.non_finite_ranks(shares)}
-            if self._tracked.scaler:
-                self._overflows = self._overflows + 1 if not math.isfinite(tally.loss) else 0
-                if self._overflows > OVERFLOWS_LIMIT:
-                    self._blame_the_code(failing, tally, f"for {self._overflows} steps in a row")
-            elif suspects:
+            self._overflows = 0 if math.isfinite(tally.loss) else self._overflows + 1
+            if suspects:
                 self._judge_replay(suspects, failing, tally)
-            elif failing:
+            if failing and (not self._tracked.scaler or self._overflows > OVERFLOWS_LIMIT):
                 if len(failing) == len(shares):
                     self._blame_the_code(failing, tally, "as did every other rank" if len(shares) > 1 else "")
                 suspects = failing

@@ -1,6 +1,7 @@
 """What happens between steps: checkpoints, pauses for a new membership, progress, and the end."""
 
 import atexit
+import logging
 import os
 import signal
 import sys
@@ -25,6 +26,8 @@ from outlast.training.tracked import Tracked
 from outlast_checkpoint import SaveInterruptedError
 
 REPORT_EVERY_S = 0.05
+
+logger = logging.getLogger("outlast")
 
 
 class Loop:
@@ -55,20 +58,24 @@ class Loop:
             before_computing=self._before_computing,
         )
         self.running = False
+        self._step: Step | None = None
+        self._pid = os.getpid()
         self._restored_fingerprint: int | None = None
-        self._snapshot_due = False
+        self._snapshot_due_in: int | None = None
+        """The generation that voted for a snapshot inside the coming step."""
         self._reported_at = 0.0
 
     def steps(self) -> Iterator[Step]:
         team = self._team
-        step: Step | None = None
         self._begin()
         try:
             with _surviving_sigterm(team.link is not None):
                 while self._cross_boundary():
                     started = time.monotonic()
                     schedule, index = self._schedule, team.step
-                    step = Step(index, schedule.epoch(index), schedule.ends_epoch(index), self._gradients)
+                    self._step = step = Step(
+                        index, schedule.epoch(index), schedule.ends_epoch(index), self._gradients
+                    )
                     reseed(self._device, schedule.seed, "before", index)
                     self._own_collectives = default_group.collectives_entered()
                     yield step
@@ -78,22 +85,21 @@ class Loop:
                             "reduced. To stop early, break out of the outer loop"
                         )
                     team.step, team.operation, team.results, team.joinable = index + 1, 0, {}, True
+                    self._step = None
                     self._report(step, time.monotonic() - started)
-        except GeneratorExit:
-            if step and step._outcome:
-                self._store_at_exit(step.index + 1)
-            raise
         finally:
             self.running = False
             if team.link:
                 team.link.send(Finished(completed=team.step >= self._total_steps))
             self._gradients.close()
+        atexit.unregister(self._store_at_exit)
         reseed(self._device, self._schedule.seed, "end")
 
     def _begin(self) -> None:
         team = self._team
         self.running = True
-        team.step = self._saver.restored_step or 0
+        team.step = self._saver.resume()
+        self._saver.before_closing_at_exit(self._store_at_exit)
         if self._saver.restored_mid_step:
             self._restored_fingerprint = self._tracked.fingerprint()
         if team.link:
@@ -147,7 +153,7 @@ class Loop:
         wanted = self._saver.wanted(ballot)
         if wanted == Ballot.SNAPSHOT and self._device.type == "cuda":
             # Taken inside the step instead, where the copy can run beside the forward and backward pass.
-            self._snapshot_due = Ballot.PAUSE not in ballot
+            self._snapshot_due_in = self._team.generation
         elif wanted:
             self._save(durable=wanted == Ballot.STORE)
         if Ballot.PAUSE in ballot:
@@ -170,12 +176,12 @@ class Loop:
                 if team.channel.vote(self._tracked.fingerprint() != self._restored_fingerprint, "restore"):
                     self._saver.restore(self._tracked.state)
             self._restored_fingerprint = None
-        if self._snapshot_due and team.aligned:
+        if self._snapshot_due_in == team.generation and team.aligned:
             try:
                 self._save(durable=False, mid_step=True)
             except Interrupted as interruption:
                 team.lose_group(interruption)
-        self._snapshot_due = False
+        self._snapshot_due_in = None
 
     def _report(self, step: Step, seconds: float) -> None:
         team = self._team
@@ -191,19 +197,17 @@ class Loop:
                 self._reported_at = now
                 team.link.send(stepped)
 
-    def _store_at_exit(self, step: int) -> None:
-        """A `break` and an exception look the same from here. Only how the script ends tells them apart."""
-        if not self._saver.enabled:
+    def _store_at_exit(self) -> None:
+        """After a `break`, which from inside the loop looks like an exception until the script ends well."""
+        team, step = self._team, self._step
+        has_failed = hasattr(sys, "last_value") or (team.link and team.link.exits_with_error)
+        if has_failed or os.getpid() != self._pid:
             return
-        team, fingerprint = self._team, self._tracked.fingerprint()
-
-        def store() -> None:
-            if not hasattr(sys, "last_value") and team.agree_at_exit(
-                self._tracked.fingerprint() == fingerprint
-            ):
-                self._saver.save(step, durable=True).result()
-
-        atexit.register(store)
+        is_applied = step is not None and step._outcome is not None and not self._tracked.awaits_update
+        if team.agree_at_exit():
+            self._saver.save(team.step + is_applied, durable=True).result()
+        else:
+            logger.warning("There is no final checkpoint: since the loop ended, the ranks' models differ")
 
 
 @contextmanager

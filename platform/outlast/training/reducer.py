@@ -8,7 +8,7 @@ import torch
 
 from outlast.training.buckets import Bucket, ExactBucket, Shares
 from outlast.training.channel import Channel, Pending
-from outlast.training.errors import Interrupted
+from outlast.training.errors import Interrupted, LoopUsageError
 from outlast_checkpoint.tree.objects import is_dtensor, local_part
 
 BUCKET_BYTES = 25 << 20
@@ -28,7 +28,7 @@ class Reducer:
         self.used = [False] * len(replicated)
         self.missed_gradient = False
         """A gradient came after its bucket had been sent, as with re-entrant activation checkpointing."""
-        self._collecting = False
+        self._collecting = self._is_open = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
         places = [
@@ -52,7 +52,7 @@ class Reducer:
             bucket.begin(shares)
         self.used = [False] * len(self.used)
         self.missed_gradient = False
-        self._sent = 0
+        self._is_open, self._sent = True, 0
         self._pending: list[Pending] = []
         self._checksums: list[torch.Tensor] = []
         self._interruption: Interrupted | None = None
@@ -73,12 +73,16 @@ class Reducer:
 
     def pad(self, loss: torch.Tensor) -> None:
         """Run a backward pass only for the sake of its collectives."""
+        self._is_open = False
         (loss * 0).backward()
+        self._is_open = True
         for bucket in self._buckets:
             for parameter in bucket.parameters:
                 parameter.grad = None
 
     def _take(self, position: int, number: int, index: int, parameter: torch.Tensor) -> None:
+        if self._is_open and not self._collecting:
+            raise LoopUsageError("Inside `for ... in step`, add the losses and pass them to step.backward()")
         if not self._collecting or parameter.grad is None:
             return
         with self._lock, torch.no_grad():
@@ -107,6 +111,7 @@ class Reducer:
 
     def send_rest(self) -> bool:
         """Returns whether this rank's own gradients were all finite."""
+        self._is_open = False
         while self._sent < len(self._buckets):
             self._send_next()
         if self._interruption:

@@ -83,7 +83,8 @@ class Run:
         self._tracked.add(state)
         if self._team.standing is Standing.FOUNDER:
             with self._team.unrecoverable():
-                self._saver.restore(state)
+                # All of it, because a scheduler made since the last call has changed its optimizer.
+                self._saver.restore(self._tracked.state)
 
     def on_leader(self, hook: Hook) -> Hook:
         """Call `hook` when this process is rank 0: now, or when it takes over from a rank 0 that was lost."""
@@ -116,11 +117,7 @@ class Run:
         _check_counts(0, steps=steps, epochs=epochs, num_workers=num_workers)
         schedule = Schedule(count_samples(data), batch_size, micro_batch_size, self._seed, shuffle, drop_last)
         total_steps = _total_steps(schedule, steps, epochs)
-        self._tracked.survey()
-        if not self._tracked.parameters:
-            raise LoopUsageError(
-                "There is nothing to train. Call run.track(model=model, optimizer=optimizer) first"
-            )
+        self._tracked.begin()
         if self._exact and self._tracked.lockstep:
             raise LoopUsageError(
                 "exact=True needs replicated state and ordinary BatchNorm: "
@@ -153,7 +150,7 @@ class Run:
     ) -> Any:
         """The mean of `fn(batch)` over the dataset, in eval mode and without gradients.
 
-        Call it on every rank. `fn` returns its batch's mean, or a dict of means, and the result has the same form.
+        Call it on every rank. `fn` returns its batch's mean or a dict of means, and so does this.
         """
         _check_counts(1, batch_size=batch_size)
         if not count_samples(dataset):

@@ -1,7 +1,10 @@
 """When the loop takes snapshots and checkpoints, and where it restores from."""
 
+import atexit
+import json
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from enum import IntFlag, auto
 from typing import Any
@@ -39,7 +42,8 @@ class Saver:
         self.stalled_s = 0.0
         self._has_looked = False
         self._stored_step = 0
-        self._stored_at = self._snapshot_at = time.monotonic()
+        self._stored_at, self._snapshot_at = time.time(), time.monotonic()
+        self._restored_memo = ""
         self._snapshot_costs: deque[float] = deque(maxlen=3)
         self._storing: Future[Any] | None = None
         self._in_doubt: Future[Any] | None = None
@@ -82,23 +86,35 @@ class Saver:
             self._restore_newest(state)
 
     def _restore_newest(self, state: dict[str, Any]) -> None:
-        loop = {"mid_step": False}
+        loop = {"mid_step": False, "memo": ""}
         state = {**state, LOOP_STATE: loop}
         origin, step = self.checkpoints, None
         if self._settings.restore_before is not None:
             step = origin.restore(state, before=self._settings.restore_before)
         if step is None:
             step = origin.restore(state)
-        if step is not None:
-            self._stored_step = step
-        elif self._settings.resume_from:
+        if step is None and self._settings.resume_from:
             origin = self._open(self._settings.resume_from)
             if (step := origin.restore(state)) is None:
                 raise FileNotFoundError(
                     f"checkpoint.resume names {self._settings.resume_from}, which holds no checkpoint"
                 )
         if step is not None:
-            self._origin, self.restored_step, self.restored_mid_step = origin, step, loop["mid_step"]
+            self._origin, self.restored_step, self.restored_mid_step = origin, step, bool(loop["mid_step"])
+            self._restored_memo = str(loop["memo"])
+
+    def memo(self) -> str:
+        """What the loop itself must remember, or a job that restarts often enough would never store."""
+        return json.dumps([self._stored_step, self._stored_at, self._tracked.toggled])
+
+    def recall(self, memo: str) -> None:
+        self._stored_step, self._stored_at, self._tracked.toggled = json.loads(memo)
+
+    def resume(self) -> int:
+        """The step at which the loop begins."""
+        if self._restored_memo:
+            self.recall(self._restored_memo)
+        return self.restored_step or 0
 
     def ballot(self, next_step: int, leads: bool) -> Ballot:
         """Rank 0 says what is due, and any rank may say that it would have to wait."""
@@ -114,7 +130,7 @@ class Saver:
         if every_steps:
             due = next_step % every_steps == 0 or next_step // every_steps > self._stored_step // every_steps
         else:
-            due = every_seconds is not None and now - self._stored_at >= every_seconds
+            due = every_seconds is not None and time.time() - self._stored_at >= every_seconds
         if due or self._in_doubt:
             ballot |= Ballot.STORE
         # Without the platform's keeper a snapshot would die with this process.
@@ -144,15 +160,21 @@ class Saver:
         if self._channel:
             # The save that holds the slot may be waiting for a rank that has just been lost.
             self._channel.poll(self.checkpoints.can_save, _SLOT_POLL_S)
-        state = {**self._tracked.state, LOOP_STATE: {"mid_step": mid_step}}
+        if durable:
+            self._stored_step, self._stored_at = step, time.time()
+        state = {**self._tracked.state, LOOP_STATE: {"mid_step": mid_step, "memo": self.memo()}}
         saved = self.checkpoints.save(step, state, durable=durable, overlap=overlap)
         self._snapshot_at = time.monotonic()
         self._snapshot_costs.append(self._snapshot_at - since)
         self.stalled_s += self._snapshot_at - since
         if durable:
-            self._stored_step, self._stored_at = step, self._snapshot_at
             self._storing, self._in_doubt = saved, None
         return saved
+
+    def before_closing_at_exit(self, handler: Callable[[], None]) -> None:
+        # Exit handlers run newest first, and the Checkpointer registers its own when it is made.
+        if self.enabled and self.checkpoints:
+            atexit.register(handler)
 
     def wait_for_copy(self) -> None:
         if self._checkpoints:

@@ -45,7 +45,7 @@ class Step:
         self._outcome = yield from self._gradients.compute()
 
     def backward(self, loss: torch.Tensor, weight: SupportsFloat | None = None) -> None:
-        """Take this micro-batch's unscaled mean loss. `weight` counts what it averages; samples by default."""
+        """Take this micro-batch's unscaled mean loss. `weight` is what it averages over, or its samples."""
         self._gradients.current("backward").backward(loss, weight)
 
     def metric(self, name: str, value: SupportsFloat, reduce: Reduce = "mean") -> None:
@@ -76,4 +76,4 @@ class Step:
 
 def _detached(value: SupportsFloat) -> SupportsFloat:
     """Read later, so that a GPU is not made to wait."""
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from enum import StrEnum
 from typing import Any, NamedTuple, NoReturn
 
@@ -120,9 +121,11 @@ class Team:
         if self.link:
             self.link.vitals.advance()
 
-    def agree_at_exit(self, mine: bool) -> bool:
+    def agree_at_exit(self) -> bool:
         with self.unrecoverable():
-            return not self.side_channel("exit").vote(not mine, "exit")
+            digest = None if self._tracked.sharded else self._tracked.replica_digest()
+            digests = self.side_channel("exit").exchange(digest, "exit")
+        return not replicas.compare(digests, self.arithmetic, "")
 
     def pause(self) -> None:
         assert self.link
@@ -161,7 +164,7 @@ class Team:
         raise Interrupted
 
     def _superseded(self) -> bool:
-        return bool(self.link and self.link.membership and self.link.membership.generation > self.generation)
+        return self.link is not None and self.link.has_superseded(self.generation)
 
     def _regroup(self) -> None:
         assert self.link
@@ -176,7 +179,7 @@ class Team:
         self.generation, self.purpose = membership.generation, membership.purpose
         self.channel = Channel(
             "step",
-            lambda: dist.TCPStore(membership.store_host, membership.store_port, timeout=TIMEOUT),
+            lambda: _open_store(membership),
             rank=membership.rank,
             size=membership.world_size,
             generation=membership.generation,
@@ -208,9 +211,11 @@ class Team:
         is_new = self.standing is Standing.NEWCOMER
         if sum(roll.standing is Standing.MEMBER for roll in rolls) > 1:
             self.audit(takes_part=not is_new)
-        self.step, self.results = self.channel.exchange((self.step, self.results), "state transfer")[0]
+        mine = (self.step, self.results, self._saver.memo())
+        self.step, self.results, memo = self.channel.exchange(mine, "state transfer")[0]
         replicas.transfer(self.channel, self._tracked, 0, receive=is_new, device=self._device)
         if is_new:
+            self._saver.recall(memo)
             self.standing = Standing.CATCHING_UP if rolls[0].position.operation else Standing.MEMBER
 
     def _equalise(self, rolls: list[Roll]) -> None:
@@ -243,3 +248,10 @@ class Team:
             self._saver.save(self.step, durable=True, mid_step=self.operation > 0)
             self.link.send(HandedOver(self.generation, self.step))
             self._lost = True
+
+
+def _open_store(membership: Membership) -> dist.Store:
+    # A store that is gone has been replaced, and the thread that connects to it should not try for ever.
+    store = dist.TCPStore(membership.store_host, membership.store_port, timeout=timedelta(minutes=1))
+    store.set_timeout(TIMEOUT)
+    return dist.PrefixStore(str(membership.generation), store)

@@ -26,7 +26,8 @@ class Tracked:
         self.sharded = False
         self.lockstep = False
         """Whether the forward pass has collectives, so that all ranks must run it equally often."""
-        self._optimized = self._untracked = 0
+        self.awaits_update = False
+        """Whether a step has ended with gradients that no optimizer has used yet."""
 
     def add(self, state: Mapping[str, Any]) -> None:
         if repeated := state.keys() & self.state.keys():
@@ -48,30 +49,72 @@ class Tracked:
                 "This model is wrapped in DistributedDataParallel, but the loop reduces gradients itself. "
                 "Remove the wrapper and track the plain model"
             )
+        for module in self.modules:
+            # After a forward pass, FSDP leaves whole parameters in the place of those that are trained.
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()  # type: ignore[operator]
         self.optimizers = list(self._find(torch.optim.Optimizer))
-        optimized = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
-        self._optimized = len(optimized)
         loose = [tensor for tensor in self._find(torch.Tensor) if tensor.requires_grad and tensor.is_leaf]
         self.parameters = _once([*(each for root in roots for each in root.parameters()), *loose])
-        self._untracked = len({*map(id, optimized)} - {*map(id, self.parameters)})
+        if any(map(nn.parameter.is_lazy, self.parameters)):
+            raise LoopUsageError("This model has lazy layers. Run one batch through it before run.track()")
         self.scaler = next(
             (scaler for scaler in self._find(torch.amp.GradScaler) if scaler.is_enabled()), None
         )
         self.sharded = any(map(is_dtensor, self.parameters))
         self.lockstep = self.sharded or any(isinstance(module, nn.SyncBatchNorm) for module in self.modules)
 
-    def trainable(self) -> list[torch.Tensor]:
-        """As of now: scripts freeze and unfreeze layers, and add parameter groups, as they go."""
-        if self._optimized != sum(
-            len(group["params"]) for each in self.optimizers for group in each.param_groups
-        ):
-            self.survey()
-        if self._untracked:
+    def begin(self) -> None:
+        """The script has set everything up, and the loop starts."""
+        self.survey()
+        if not self.parameters:
+            raise LoopUsageError("There is nothing to train. Call run.track(model=..., optimizer=...) first")
+        optimized = {id(parameter) for each in self.optimizers for parameter in parameters_of(each)}
+        if untracked := optimized - {*map(id, self.parameters)}:
             raise LoopUsageError(
-                f"The optimizer updates {self._untracked} parameter(s) that belong to nothing tracked, so "
+                f"The optimizer updates {len(untracked)} parameter(s) that belong to nothing tracked, so "
                 "they would be neither reduced nor saved. Pass their module to run.track() too"
             )
+        self._group_count = sum(len(optimizer.param_groups) for optimizer in self.optimizers)
+        self._first_trainable = [parameter.requires_grad for parameter in self.parameters]
+        for optimizer in self.optimizers:
+            optimizer.register_step_post_hook(lambda *_: setattr(self, "awaits_update", False))
+
+    def trainable(self) -> list[torch.Tensor]:
+        """As of now: scripts freeze and unfreeze layers as they go."""
+        if self._group_count != sum(len(optimizer.param_groups) for optimizer in self.optimizers):
+            raise LoopUsageError(
+                "A parameter group was added inside the loop, so after a restart the optimizer would not fit "
+                "its checkpoint. Add every group before run.steps(), and switch requires_grad instead"
+            )
         return [parameter for parameter in self.parameters if parameter.requires_grad]
+
+    @property
+    def toggled(self) -> list[int]:
+        """The parameters frozen or unfrozen since the script set them up, which no state_dict records."""
+        pairs = enumerate(zip(self.parameters, self._first_trainable, strict=True))
+        return [index for index, (parameter, at_first) in pairs if parameter.requires_grad != at_first]
+
+    @toggled.setter
+    def toggled(self, indices: list[int]) -> None:
+        for index in indices:
+            self.parameters[index].requires_grad_(not self._first_trainable[index])
+
+    def offer_gradients(self) -> None:
+        self.awaits_update = bool(self.optimizers) and self.scaler is None
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                for parameter in parameters_of(optimizer):
+                    parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse(1)
+
+    def refuse_accumulation(self) -> None:
+        if self.awaits_update and any(
+            each.grad is not None and local_part(each.grad).any() for each in self.parameters
+        ):
+            raise LoopUsageError(
+                "The last step's gradients were neither applied nor cleared, but they do not carry over. "
+                "To accumulate, raise batch_size. To skip an update, call optimizer.zero_grad()"
+            )
 
     def parameter_digest(self) -> torch.Tensor:
         return digest(parameter for parameter in self.parameters if not is_dtensor(parameter))

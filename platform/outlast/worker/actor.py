@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from outlast import contract
+from outlast.health import bind_to_gpus
 from outlast.launch import Process, Template
 from outlast.trainer.messages import Message
 from outlast.worker import workspace
@@ -28,6 +29,7 @@ class Worker:
     def __init__(self, label: str) -> None:
         self._label = label
         self._outbox = Outbox()
+        self._lease_s = LEASE_S
         self._attendant: Attendant | None = None
         self._store: Process | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -50,8 +52,12 @@ class Worker:
         self._template = await Template.start(
             setup.argv, cwd=workdir, env=os.environ, node_template=await self._node_template()
         )
+        cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        # Trainers descend from the template, and the keeper from this process.
+        for pid in (self._template.pid or 0, 0):
+            bind_to_gpus(gpus, pid=pid, at_least=cpus)
         self._start_keeper()
-        return Facts(self._host, gpus, self._keeper.address, str(workdir))
+        return Facts(self._host, gpus, self._keeper.address, str(workdir), self._template.cold_reason)
 
     async def _node_template(self) -> str | None:
         """Without one this slot imports torch for itself, which is only slower."""
@@ -99,7 +105,7 @@ class Worker:
         raylet = StopWatch(os.getppid())
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
-            if time.monotonic() - self._outbox.collected_at > LEASE_S:
+            if time.monotonic() - self._outbox.collected_at > self._lease_s:
                 os._exit(1)  # Everything that this process started ends with it.
             if (seconds := raylet.seconds()) >= FROZEN_AFTER_S:
                 self._outbox.put(None, Trouble("node_lost", "its raylet has stopped", seconds))
@@ -137,6 +143,7 @@ class Worker:
 
     async def close(self, flush_s: float, mark: Path | None) -> list[Item]:
         """End every process of this slot, once its uploads have finished or the time is up."""
+        self._lease_s += flush_s
         await self._template.close()
         await asyncio.to_thread(self._keeper.flush, flush_s)
         await asyncio.to_thread(self._keeper.close)

@@ -28,6 +28,7 @@ class Facts:
     gpus: list[str]
     keeper: str
     workdir: str
+    cold_reason: str = ""
 
 
 @dataclass(frozen=True)
