@@ -7,7 +7,7 @@ from outlast.records import Failure
 from outlast.supervisor.roster import Trainer
 from outlast.worker.news import Exited
 
-SILENCE_S = 4.0
+SILENCE_S = 4.5
 """A worker that has not answered for this long is lost."""
 _ECHO_PATIENCE_S = SILENCE_S + 1.0
 _UNCLEAR_PATIENCE_S = 1.0

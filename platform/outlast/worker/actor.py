@@ -21,7 +21,7 @@ from outlast.worker.probes import StopWatch, interface_with
 from outlast_checkpoint import Keeper, errors
 from outlast_checkpoint.keeper.wire import Address
 
-_LOOK_EVERY_S = 0.25
+_LOOK_EVERY_S = 0.5
 _AGENT_PATIENCE_S = 60.0
 
 

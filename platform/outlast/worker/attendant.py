@@ -15,11 +15,11 @@ from outlast.worker.news import Exited, Frozen, Outbox, Output, Spawned
 from outlast.worker.output import Lines
 from outlast.worker.probes import Activity, StopWatch, oom_kills
 
-FROZEN_AFTER_S = 1.5
+FROZEN_AFTER_S = 1.4
 _UNCOLLECTED_OUTPUT_BYTES = 4 << 20
 """Past this, the trainer's writes block until the supervisor has caught up."""
 _READ_BYTES = 1 << 16
-_OOM_WINDOW_LOOKS = 20
+_OOM_WINDOW_LOOKS = 12
 """A DataLoader takes up to five seconds to notice that a child has died."""
 
 

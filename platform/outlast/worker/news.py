@@ -8,8 +8,10 @@ from typing import Any
 from outlast.failures import ExceptionRecord
 from outlast.trainer.messages import Pulse, Stepped
 
-HEARTBEAT_S = 0.5
+HEARTBEAT_S = 1.0
 """A worker answers at least this often, and at once when it has news that cannot wait."""
+PROGRESS_S = 0.5
+"""And this often while there are steps or output to show."""
 LEASE_S = 30.0
 """A worker that has not been asked for this long ends, with its trainer."""
 
@@ -81,20 +83,36 @@ class Outbox:
         self._urgent = asyncio.Event()
         self.collected_at = time.monotonic()
         self.output_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
 
     def put(self, trainer: int | None, news: Any) -> None:
         self._items.append((time.monotonic(), trainer, news))
-        if not isinstance(news, Output | Pulse | Stepped):
+        if isinstance(news, Output | Stepped):
+            self._answer_within(PROGRESS_S)
+        elif not isinstance(news, Pulse):
             self.hurry()
+
+    def _answer_within(self, seconds: float) -> None:
+        """Counted from the last collection."""
+        loop, due = asyncio.get_running_loop(), self.collected_at + seconds
+        if self._timer is None or due < self._due:
+            self._cancel_timer()
+            self._timer, self._due = loop.call_later(due - time.monotonic(), self.hurry), due
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def hurry(self) -> None:
         self._urgent.set()
 
     async def collect(self) -> list[Item]:
         self.collected_at = time.monotonic()
-        timer = asyncio.get_running_loop().call_later(HEARTBEAT_S, self.hurry)
+        self._answer_within(HEARTBEAT_S)
         await self._urgent.wait()
-        timer.cancel()
+        self._cancel_timer()
         self._urgent.clear()
         items, self._items, self.output_bytes = self._items, [], 0
         now = time.monotonic()
