@@ -42,7 +42,9 @@ class Hosts:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         identity = f"--node-ip-address 10.231.0.{number + 1} --node-name host{number}"
         start = f"{_RAY} start {identity} --object-store-memory 80000000 {options}"
-        script = f"mount -t tmpfs disk {shlex.quote(str(self.local_disk))} && {start}"
+        # The head shares Ray's sockets with the controller, which runs outside its mounts.
+        private = [self.local_disk, *[self.cluster.folder / "ray"] * (number > 0)]
+        script = " && ".join([*(f"mount -t tmpfs disk {shlex.quote(str(each))}" for each in private), start])
         env = self.cluster.env | {"HOME": str(home), "PLATFORM_HOME": str(home)}
         del env["GLOO_SOCKET_IFNAME"]
         command = ["ip", "netns", "exec", self._namespaces[number], "sh", "-c", script]

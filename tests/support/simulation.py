@@ -126,7 +126,7 @@ class Process:
                     self.lost = True
             self.applied.append(step)
             if self.form.members[0] is self.trainer:
-                self.say(said.Stepped(step + 1, 0.1, 0.0, {}))
+                self.say(said.Stepped(self.generation, step + 1, 0.1, 0.0, {}))
         world.store(self)
         self.say(said.Finished())
         yield

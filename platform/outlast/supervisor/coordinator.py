@@ -198,7 +198,11 @@ class Coordinator:
             self.journal.interrupted(now, incident.undetected_s)
         # Ranks that go down together, or before the group is back, are one failure and not several in a row.
         is_new = incident.is_bug or incident.from_suspicion or trainer not in self._witnesses
-        decision = self.journal.failed(incident.as_failure(), incident.verdict, now) if is_new else None
+        # A newcomer's failure leaves the generation running, so that none of its steps came before it.
+        generation = self.group.generation if harms_group else 0
+        decision = (
+            self.journal.failed(incident.as_failure(), incident.verdict, generation) if is_new else None
+        )
         # One that only saw its group break is as good as any other survivor.
         if trainer and not (trainer.broken and incident.from_suspicion):
             roster.kill(trainer, now, notice, _STACK_DUMP_S if notice else _LAST_WORDS_S * incident.is_bug)

@@ -4,10 +4,11 @@ import math
 import random
 import statistics
 from collections import deque
+from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
-from outlast.failures import FailureHistory, Retry, Stop, Verdict, decide
+from outlast.failures import FailureClass, FailureHistory, Retry, Stop, Verdict, decide
 from outlast.records import Failure, Progress
 from outlast.supervisor.roster import Trainer
 from outlast.trainer.messages import Stepped
@@ -32,6 +33,7 @@ class Journal:
         self.column: Column = self.setting_up
         """Where the time since the last entry goes, unless what comes next shows otherwise."""
         self._step_seconds: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self._last_failure: tuple[int, Verdict | None] = (0, None)
         self._stalls: tuple[int, float] = (0, 0.0)
 
     @property
@@ -73,6 +75,10 @@ class Journal:
         self.charge("productive" if stepped.step > self.furthest_step else "redone", now)
         if stepped.step > self.furthest_step:
             self.furthest_step, self.history = stepped.step, self.history.after_progress()
+            generation, verdict = self._last_failure
+            if verdict and stepped.generation <= generation:  # The failure came later, but was heard first.
+                is_ambiguous = verdict.failure_class is FailureClass.AMBIGUOUS
+                self.history = replace(self.history, in_a_row=1, ambiguous_in_a_row=int(is_ambiguous))
         self.has_run = True
         self._step_seconds.append(stepped.step_seconds)
         recent = list(islice(reversed(self._step_seconds), 50))
@@ -89,7 +95,8 @@ class Journal:
             self.charge("detecting", now)
         self.switch(self.setting_up, now)
 
-    def failed(self, failure: Failure, verdict: Verdict, now: float) -> Retry | Stop:
+    def failed(self, failure: Failure, verdict: Verdict, generation: int) -> Retry | Stop:
+        self._last_failure = (generation, verdict)
         self.history, decision = decide(
             self.history,
             verdict,

@@ -159,12 +159,15 @@ class Broken(Message):
 
 @dataclass
 class Stepped(Message):
+    generation: int
     step: int
     """Steps completed."""
     step_seconds: float
     stalled_total_s: float
     """Time that this trainer has spent on checkpoints, ever."""
     metrics: dict[str, float]
+    is_first: bool = False
+    """Of its generation. The next failure is judged by whether there was progress, so this cannot wait."""
 
 
 @dataclass

@@ -25,7 +25,7 @@ from outlast.training.team import Standing, Team
 from outlast.training.tracked import Tracked
 from outlast_checkpoint import SaveInterruptedError
 
-REPORT_EVERY_S = 0.05
+REPORT_EVERY_S = 0.25
 
 logger = logging.getLogger("outlast")
 
@@ -63,7 +63,7 @@ class Loop:
         self._restored_fingerprint: int | None = None
         self._snapshot_due_in: int | None = None
         """The generation that voted for a snapshot inside the coming step."""
-        self._reported_at = 0.0
+        self._reported_at, self._reported_generation = 0.0, 0
 
     def steps(self) -> Iterator[Step]:
         team = self._team
@@ -190,8 +190,14 @@ class Loop:
         team.link.vitals.steps_done = (team.link.vitals.steps_done or 0) + 1
         team.advance()
         if team.channel.rank == 0:
-            stepped = Stepped(team.step, seconds, self._saver.stalled_s, step._figures())
-            if (now := time.monotonic()) - self._reported_at < REPORT_EVERY_S:
+            is_first, self._reported_generation = (
+                team.generation != self._reported_generation,
+                team.generation,
+            )
+            stepped = Stepped(
+                team.generation, team.step, seconds, self._saver.stalled_s, step._figures(), is_first
+            )
+            if (now := time.monotonic()) - self._reported_at < REPORT_EVERY_S and not is_first:
                 team.link.defer(stepped)
             else:
                 self._reported_at = now

@@ -15,7 +15,7 @@ from outlast.training.tracked import Tracked
 from outlast_checkpoint import Checkpointer, Group
 
 LOOP_STATE = "outlast.loop"
-SNAPSHOT_SHARE = 0.003
+SNAPSHOT_SHARE = 0.002
 """Of the loop's time. Hashing and the partner's copy cost about twice as much again, in other processes."""
 _SLOT_POLL_S = 0.002
 
@@ -37,6 +37,7 @@ class Saver:
         self._group: Group | None = None
         self._channel: Channel | None = None
         self._origin: Checkpointer | None = None
+        self._exit_handler: Callable[[], None] | None = None
         self.restored_step: int | None = None
         self.restored_mid_step = False
         self.stalled_s = 0.0
@@ -57,6 +58,8 @@ class Saver:
         if self._checkpoints is None:
             assert self._path
             self._checkpoints = self._open(self._path)
+            if self._exit_handler:
+                atexit.register(self._exit_handler)
         return self._checkpoints
 
     def _open(self, path: str) -> Checkpointer:
@@ -172,8 +175,9 @@ class Saver:
         return saved
 
     def before_closing_at_exit(self, handler: Callable[[], None]) -> None:
-        # Exit handlers run newest first, and the Checkpointer registers its own when it is made.
-        if self.enabled and self.checkpoints:
+        """Exit handlers run newest first, and a Checkpointer registers its own when it is made."""
+        self._exit_handler = handler
+        if self._checkpoints:
             atexit.register(handler)
 
     def wait_for_copy(self) -> None:

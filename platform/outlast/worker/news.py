@@ -88,7 +88,7 @@ class Outbox:
 
     def put(self, trainer: int | None, news: Any) -> None:
         self._items.append((time.monotonic(), trainer, news))
-        if isinstance(news, Output | Stepped):
+        if isinstance(news, Output) or (isinstance(news, Stepped) and not news.is_first):
             self._answer_within(PROGRESS_S)
         elif not isinstance(news, Pulse):
             self.hurry()
