@@ -165,7 +165,7 @@ def test_status_shows_where_the_time_went_and_loads_nothing_heavy(platform):
         state="RUNNING", time_spent=TimeSpent(productive=90, recovering=10)
     )
     _, out, imports = platform.run("status", job, python=["-X", "importtime"])
-    assert "productive 1m30s 90%" in " ".join(out.split())
+    assert "productive 1m30s 90%" in " ".join(out.split()) and "step" not in out.partition("Checkpoints")[0]
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "httpx" in loaded
     assert not loaded & {"ray", "torch", "numpy", "fastapi", "fsspec", "rich", "outlast.spec"}

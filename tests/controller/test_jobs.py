@@ -203,6 +203,16 @@ def test_a_loss_that_is_not_a_number_harms_nothing(served):
     assert (job.status().step, job.status().metrics["lr"]) == (3, 0.1)
 
 
+def test_the_step_is_a_number_even_when_the_script_reports_none(served):
+    job = served.submit()
+    assert job.status().step == 0
+    served.supervisor(job.id).report(state="RUNNING")
+    status = served.http.get(f"/api/jobs/{job.id}").json()
+    assert (status["step"], status["total_steps"]) == (0, None)
+    lose_supervisor(served, job)
+    assert served.supervisor(job.id).assignment.progress.step is None
+
+
 def test_wait_can_time_out(served):
     with pytest.raises(TimeoutError, match="still STARTING"):
         served.submit().wait(timeout=0.05)

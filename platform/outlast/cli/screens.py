@@ -153,18 +153,16 @@ def facts(named: dict[str, str]) -> str:
 
 
 def _measures(job: JobStatus) -> list[str]:
-    measures = [] if job.step is None else [f"step {_steps(job)}"]
+    measures = [f"step {_steps(job)}"] if _steps(job) else []
     if job.loss is not None:
         measures.append(f"loss {job.loss:.4g}")
-    if job.state is JobState.RUNNING and job.step is not None and job.total_steps and job.step_seconds:
+    if job.state is JobState.RUNNING and job.total_steps and job.step_seconds:
         measures.append(f"{duration(max(0, job.total_steps - job.step) * job.step_seconds)} left")
     return measures
 
 
 def _steps(job: JobStatus) -> str:
-    if job.step is None:
-        return ""
-    return f"{job.step}/{job.total_steps}" if job.total_steps else str(job.step)
+    return f"{job.step}/{job.total_steps}" if job.total_steps else str(job.step or "")
 
 
 def _goodput(job: JobStatus) -> str:

@@ -32,7 +32,7 @@ _SAID_ELSEWHERE = ("submitted", "succeeded", "failed")
 def _plain(err: bool) -> Iterator[Show]:
     """A line of progress when the job's situation changes, and now and then while it trains."""
     shown: tuple[object, ...] = ()
-    shown_at, shown_step = 0.0, None
+    shown_at, shown_step = 0.0, 0
 
     def show(lines: list[str], job: JobStatus) -> None:
         nonlocal shown, shown_at, shown_step
@@ -58,7 +58,7 @@ def _live(err: bool) -> Iterator[Show]:
     console = Console(stderr=err)
 
     def show(lines: list[str], job: JobStatus) -> None:
-        bar = ProgressBar(total=job.total_steps, completed=job.step or 0, width=min(console.width, 72))
+        bar = ProgressBar(total=job.total_steps, completed=job.step, width=min(console.width, 72))
         summary = Text.from_ansi(screens.progress(job))
         live.update(Group(summary, bar) if job.total_steps else summary, refresh=not lines)
         if lines:

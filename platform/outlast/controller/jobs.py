@@ -117,7 +117,9 @@ class Jobs:
         time_spent = _time_spent(run, now)
         fewest, most = job.worker_range
         progress = dict(run.progress)
-        progress.update(time_spent=time_spent, reason=run.shortfall or run.progress.reason)
+        progress.update(
+            step=run.progress.step or 0, time_spent=time_spent, reason=run.shortfall or run.progress.reason
+        )
         return JobStatus(
             **progress,
             id=run.id,

@@ -11,6 +11,8 @@ from outlast.records import Event, Progress
 class JobStatus(Progress):
     id: str
     name: str
+    step: int = 0
+    """Steps completed. For a script that reports none it stays 0, and `total_steps` is None."""
     goodput: float
     """The share of the job's life that was productive, from 0 to 1."""
     checkpoint_path: str
