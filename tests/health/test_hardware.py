@@ -106,6 +106,26 @@ def test_a_guest_with_half_the_lanes_and_few_answers_is_no_fault(host, nvml):
     assert (statuses(result)["gpu_pcie"], statuses(result)["gpu_nvlink"]) == ("warn", "skipped")
 
 
+@pytest.mark.parametrize("error", ["UNKNOWN", "NO_DATA", "VGPU_ECC_NOT_SUPPORTED", "DEPRECATED", "NOT_READY"])
+def test_a_virtual_gpu_that_declines_questions_and_reserves_gigabytes_is_loaded(host, nvml, error):
+    declined = pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{error}"))
+    answers = dict.fromkeys(
+        ["TotalEccErrors", "RemappedRows", "MarginTemperature", "fields", "links"], declined
+    )
+    nvml.devices = [nvml.device(answers | {"Name": "GRID A100-40C", "reserved": 4 * 2**30}, 0)]
+    result = inspect(host, 1)
+    assert (result.fault, result.free_gpus, statuses(result)["gpu_ecc"]) == (None, ["GPU-0"], "skipped")
+    assert Sampler(host.machine, ["0"], with_events=False).look(0) == []
+
+
+def test_a_gpu_that_stops_answering_a_question_is_checked(host, nvml):
+    sampler = Sampler(host.machine, ["0"], with_events=False)
+    sampler.look(0)
+    nvml.devices[0]["TotalEccErrors"] = pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+    assert [signal.remedy for signal in sampler.look(60)] == [Remedy.CHECK]
+    assert sampler.look(120) == []
+
+
 @pytest.mark.parametrize(
     ("answers", "kind", "remedy"),
     [
@@ -137,9 +157,14 @@ def test_gpus_that_torch_cannot_use_leave_a_cpu_node(host, nvml, monkeypatch):
     assert (result.fault, result.gpus, statuses(result)["gpu_count"]) == (None, 0, "warn")
 
 
-def test_a_gpu_in_use_is_not_offered_for_loading(host, nvml):
-    nvml.devices[0]["ComputeRunningProcesses"] = [object()]
-    assert inspect(host).free_gpus == ["GPU-1"]
+@pytest.mark.parametrize(
+    "answers",
+    [{"ComputeRunningProcesses": [object()]}, {"used": 2 * 2**30}, {"MigMode": [1, 1]}, {"UUID": "MIG-0"}],
+)
+def test_a_gpu_that_is_in_use_or_sliced_is_not_offered_for_loading(host, nvml, answers):
+    nvml.devices[0] |= answers
+    result = inspect(host)
+    assert (result.fault, result.free_gpus) == (None, ["GPU-1"])
 
 
 def test_with_nvml_broken_the_kernel_log_decides(host, nvml):
@@ -198,6 +223,7 @@ def test_the_sampler_judges_changes_and_not_totals(host, nvml):
     [
         ('{"c": [{"tests": [{"name": "Denylist", "results": [{"status": "Pass"}]}]}]}', 0, "pass"),
         ('{"c": [{"tests": [{"name": "Inforom", "results": [{"status": "Fail"}]}]}]}', 226, "fail"),
+        ('{"tests": [{"name": "Persistence Mode", "results": [{"status": "Fail"}]}]}', 226, "warn"),
         ("Segmentation fault", 139, "fail"),
         ("Error: Unable to connect to host engine.", 255, "skipped"),
     ],

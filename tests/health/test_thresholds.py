@@ -24,6 +24,8 @@ def peers(name, *values):
     [
         (result("matmul_tflops", 600), References(), None),
         (result("matmul_tflops", 200), References(), "the floor for this GPU"),
+        (result("matmul_tflops", 30, "8 x NVIDIA A100-SXM4-40GB"), References(), "the floor for this GPU"),
+        (result("matmul_tflops", 30, "8 x GRID A100-4C"), References(), None),
         (result("matmul_tflops", 2, "8 x NVIDIA RTX A1000"), References(), None),
         (result("matmul_tflops", 400), References(peers("matmul_tflops", 650, 660, 640)), "its peers"),
         (result("matmul_tflops", 610), References(peers("matmul_tflops", 650, 660, 9000)), None),

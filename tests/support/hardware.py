@@ -11,7 +11,7 @@ H100 = {
     "Name": "NVIDIA H100 80GB HBM3",
     "TotalEccErrors": 0,
     "RemappedRows": (0, 0, 0, 0),
-    "MemoryInfo": SimpleNamespace(used=500 * 2**20),
+    "reserved": 500 * 2**20,
     "ComputeRunningProcesses": [],
     "CurrPcieLinkWidth": 16,
     "MaxPcieLinkWidth": 16,
@@ -30,7 +30,7 @@ GUEST_T4 = {
     "Name": "Tesla T4",
     "TotalEccErrors": 0,
     "RetiredPages": [],
-    "MemoryInfo": SimpleNamespace(used=300 * 2**20),
+    "reserved": 300 * 2**20,
     "ComputeRunningProcesses": pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION),
     "CurrPcieLinkWidth": 8,
     "MaxPcieLinkWidth": 16,
@@ -75,6 +75,10 @@ class FakeNvml:
                 value.value.ullVal = known.get(id, 0)
             return values
 
+        def memory_info(device, version=None):
+            reserved = 0 if version == pynvml.nvmlMemory_v2 else answer(device, "reserved")
+            return SimpleNamespace(used=device.get("used", 0) + reserved)
+
         def fill(name, field):
             def call(device, pointer):
                 assert isinstance(pointer._obj, ctypes.Structure)
@@ -103,6 +107,7 @@ class FakeNvml:
             "DeviceGetHandleByIndex": by_index,
             "DeviceGetHandleByUUID": lambda uuid: next(d for d in self.devices if d["UUID"] == uuid),
             "DeviceGetFieldValues": field_values,
+            "DeviceGetMemoryInfo": memory_info,
             "DeviceGetNvLinkState": lambda device, link: int(link < answer(device, "links")),
             "DeviceGetSramEccErrorStatus": fill("sram", "bThresholdExceeded"),
             "DeviceGetGpuFabricInfoV": fill("fabric", "state"),

@@ -71,6 +71,8 @@ def changes(before: Gpu, after: Gpu, seconds: float) -> Iterator[Signal]:
         old, new = getattr(before, counter), getattr(after, counter)
         return 0 if old is None or new is None else new - old
 
+    if before.uncorrected_errors is not None and after.uncorrected_errors is None and not after.error:
+        yield _signal(after, "ecc unread", "gpu_error", Remedy.CHECK, "no longer reports its ECC errors")
     if (lost := -rise("nvlinks_up")) > 0:
         yield _signal(after, "nvlink down", "gpu_nvlink", Remedy.REBOOT, f"has lost {lost} NVLinks")
     crc_errors = rise("nvlink_crc_flit") + rise("nvlink_crc_data")

@@ -11,15 +11,17 @@ import pynvml as nvml
 
 from outlast.health.machine import pci_address
 
-_IDLE_MEMORY_BYTES = 1536 * 2**20
-"""The driver reserves less. More shows a process that a container cannot list."""
-_NO_ANSWER = (
-    nvml.NVML_ERROR_NOT_SUPPORTED,
-    nvml.NVML_ERROR_NO_PERMISSION,
-    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    nvml.NVML_ERROR_INVALID_ARGUMENT,
-    nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+_IDLE_MEMORY_BYTES = 2**30
+"""A desktop takes less. More shows a process that a container cannot list."""
+_BROKEN = (
+    nvml.NVML_ERROR_GPU_IS_LOST,
+    nvml.NVML_ERROR_GPU_NOT_FOUND,
+    nvml.NVML_ERROR_RESET_REQUIRED,
+    nvml.NVML_ERROR_INSUFFICIENT_POWER,
+    nvml.NVML_ERROR_IRQ_ISSUE,
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED,
 )
+"""With any other error, "unknown" included, healthy GPUs in virtual machines decline a question."""
 _FIELDS = {
     "recovery_action": nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
     "nvlink_crc_flit": nvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
@@ -45,6 +47,8 @@ class Gpu:
     uuid: str = ""
     address: str = ""
     in_use: bool = False
+    is_sliced: bool = False
+    """A MIG instance, or a GPU that is cut into them."""
     recovery_action: int | None = None
     uncorrected_errors: int | None = None
     remapped_rows: tuple[int, int, int, int] | None = None
@@ -120,9 +124,9 @@ def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except nvml.NVMLError as error:
-        if error.value in _NO_ANSWER:
-            return None
-        raise
+        if error.value in _BROKEN:
+            raise
+        return None
 
 
 def _read_faults(gpu: Gpu, handle: Any) -> None:
@@ -146,7 +150,8 @@ def _read_memory(gpu: Gpu, handle: Any) -> None:
         gpu.sram_worn_out = bool(sram.bThresholdExceeded)
     retired = [_ask(nvml.nvmlDeviceGetRetiredPages, handle, cause) for cause in (0, 1)]
     gpu.retired_pages = None if None in retired else sum(map(len, retired))
-    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+    # Version 1 counts what the driver reserves as used, which on a virtual GPU can be gigabytes.
+    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
     gpu.in_use = bool(_ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle)) or bool(
         memory and memory.used > _IDLE_MEMORY_BYTES
     )
@@ -167,6 +172,8 @@ def _read_links(gpu: Gpu, handle: Any) -> None:
 
 def _read_condition(gpu: Gpu, handle: Any) -> None:
     gpu.name, gpu.uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
+    mig_now, _ = _ask(nvml.nvmlDeviceGetMigMode, handle) or (0, 0)
+    gpu.is_sliced = bool(mig_now) or gpu.uuid.startswith("MIG-")
     gpu.clock_reasons = _ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
     gpu.degrees_to_limit = _ask(nvml.nvmlDeviceGetMarginTemperature, handle)
     gpu.power_limit = _ask(nvml.nvmlDeviceGetEnforcedPowerLimit, handle)

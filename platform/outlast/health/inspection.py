@@ -17,6 +17,8 @@ from outlast.health.machine import Machine
 from outlast.health.records import UNKNOWN, Check, Figure, Preflight, Remedy, Signal, Status
 
 _GPU_CHECKS = ("gpu_ecc", "gpu_pcie", "gpu_nvlink", "gpu_clocks")
+_DCGM_PREFERENCES = {"Persistence Mode", "Environment Variables", "Graphics Processes"}
+"""Tests of how the host is set up for DCGM, which a GPU need not pass to train."""
 _PER_HOST_SETTINGS = ("NCCL_DEBUG", "NCCL_HOSTID", "NCCL_COMM_ID")
 
 
@@ -43,11 +45,12 @@ def inspect(machine: Machine, declared: int | None) -> Preflight:
         ids, found = [], []
     if not result.checks:
         result.checks.append(_count(found, declared or 0))
-        result.free_gpus = [gpu.uuid for gpu in found if not gpu.in_use and not gpu.error]
+        # A process sees only one MIG slice, and NCCL runs on none.
+        result.free_gpus = [gpu.uuid for gpu in found if not (gpu.in_use or gpu.error or gpu.is_sliced)]
     result.checks += [*_gpu_checks(found), _network(machine)]
     cpu = machine.field("/proc/cpuinfo", "model name") or platform.machine()
     model = next((gpu.name for gpu in found if gpu.name), "GPU")
-    is_slice = any(id.startswith("MIG-") for id in ids)
+    is_slice = any(gpu.is_sliced for gpu in found)
     result.hardware = f"{len(ids)} x {'MIG slice' if is_slice else model}" if ids else cpu
     result.gpus = len(ids)
     host = Host(machine, os.environ, [gpu.address for gpu in found if gpu.address])
@@ -149,8 +152,11 @@ def dcgm_diagnostic() -> Check:
         failed = sorted(set(_failed_tests(json.loads(ran.stdout), "")))
     except ValueError:
         return Check.failed("dcgm", UNKNOWN, f"dcgmi diag gave no report: {said}", certain=False)
+    if failed and _DCGM_PREFERENCES.issuperset(failed):
+        return Check("dcgm", Status.WARN, f"dcgmi diag objects only to the set-up: {', '.join(failed)}.")
     if failed or ran.returncode:
-        return Check.failed("dcgm", "gpu_driver", f"dcgmi diag failed: {', '.join(failed) or said}.")
+        message = f"dcgmi diag failed: {', '.join(failed) or said}."
+        return Check.failed("dcgm", "gpu_driver", message, certain=bool(failed))
     return Check("dcgm", Status.PASS, "dcgmi diag -r 1 passed.")
 
 

@@ -56,7 +56,7 @@ class Prober:
             if any(check["status"] == Status.FAIL for check in result["checks"]):
                 why_not = "An earlier check failed."
             elif depth is Depth.PASSIVE or (has_gpus and not free):
-                why_not = "The GPUs are in use." if has_gpus else "Not asked for."
+                why_not = "The GPUs are in use, or are MIG slices." if has_gpus else "Not asked for."
             else:
                 result["checks"] += await self._load(template, free, depth, deadline)
                 why_not = "It needs two GPUs." if len(free) == 1 else "It was not reached."

@@ -119,7 +119,7 @@ class Preflight:
     audit: list[Check] = field(default_factory=list)
     """Of the host's settings. It never keeps a node out."""
     free_gpus: list[str] = field(default_factory=list)
-    """Those that no process was using."""
+    """Those that may be loaded: whole ones that no process was using."""
 
     @property
     def has_all_gpus(self) -> bool:

@@ -48,6 +48,8 @@ class References:
 
 
 def known_floor(hardware: str) -> float:
+    if re.search(r"-\d+[ABCQ]$", hardware):
+        return 0  # A vGPU, such as `GRID A100-4C`, gets a share of the card's time.
     return next((_TFLOPS_FLOORS[word] for word in re.split(r"[ -]", hardware) if word in _TFLOPS_FLOORS), 0)
 
 
