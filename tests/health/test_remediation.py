@@ -161,22 +161,28 @@ def test_the_breaker_counts_nodes_that_came_back_only_a_moment_ago():
     assert fleet.rungs() == [None, "CORDON"]
 
 
-def test_a_job_that_waits_hastens_the_retest_of_a_first_doubt_only():
+def test_a_node_that_has_returned_starts_its_count_of_a_jobs_complaints_again():
     fleet, corrupt = Fleet(), remediation.signal_of_finding("silent_corruption", "", has_gpus=False)
-    fleet.signal(corrupt)
+    for _ in range(2):
+        assert [fleet.signal(corrupt) for _ in range(3)] == [None, None, "DRAIN"]
+        remediation.close(fleet.records[0], fleet.now, "")
+
+
+def test_a_job_that_waits_hastens_the_retest_of_a_first_doubt_only():
+    fleet = Fleet()
+    fleet.signal(TIMEOUT)
     fleet.wait(3)
     assert (fleet.occasion(), fleet.occasion(jobs_wait=True)) == (None, Occasion.RETEST)
     remediation.close(fleet.records[0], fleet.now, "")
-    fleet.signal(corrupt)
+    fleet.signal(TIMEOUT)
     fleet.wait(3)
     assert fleet.occasion(jobs_wait=True) is None
 
 
 def test_the_last_node_stays_on_doubtful_evidence():
-    corrupt = remediation.signal_of_finding("silent_corruption", "", has_gpus=False)
-    assert Fleet(1).signal(TIMEOUT) == Fleet(1).signal(corrupt) == "RECORD"
+    assert Fleet(1).signal(TIMEOUT) == "RECORD"
     assert Fleet(1).signal(replace(TIMEOUT, kind="straggler"), admitted=False) == "RECORD"
-    assert Fleet(2).signal(corrupt) == "DRAIN"
+    assert Fleet(2).signal(TIMEOUT) == "DRAIN"
 
 
 @pytest.mark.parametrize(("signal", "admitted"), [(WRONG, True), (TIMEOUT, False)])

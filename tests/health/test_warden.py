@@ -112,7 +112,7 @@ def test_a_fatal_signal_reaches_the_job_and_the_reset_waits_until_it_has_left(se
     assert story == ["passed", "signal", "cordon", "drain", "reset", "repair", "passed", "returned"]
 
 
-def test_a_check_beside_a_job_loads_no_gpu_and_takes_no_slot(served, agents, monkeypatch):
+def test_a_check_beside_a_job_takes_no_slot_and_its_loads_wait_for_the_jobs_end(served, agents, monkeypatch):
     monkeypatch.setattr(remediation, "AFTER_FAILURE_SECONDS", 0)
     monkeypatch.setattr(standing, "BETWEEN_CHECKS_SECONDS", 0)
     supervisor, node = start_job(served)
@@ -122,11 +122,19 @@ def test_a_check_beside_a_job_loads_no_gpu_and_takes_no_slot(served, agents, mon
     assert agents.depths(node) == [Depth.FULL, Depth.PASSIVE, Depth.PASSIVE]
     assert supervisor.report(held={node: 1}).slots == {node: 1}
 
+    supervisor.report(state="SUCCEEDED")
+    until(served, lambda: states(served)[node] == "HEALTHY")
+    assert agents.depths(node)[3:] == [Depth.FULL]
 
-def test_corruption_that_a_job_finds_takes_the_node_out(served, agents):
+
+@pytest.mark.parametrize("kind", ["silent_corruption", "network_fabric"])
+def test_a_jobs_word_takes_a_node_out_only_at_its_third_failure_there(served, agents, kind):
     supervisor, node = start_job(served)
-    finding = NodeFinding(node=node, kind="silent_corruption", evidence="rank 0 was outvoted")
-    assert node not in supervisor.report(findings=[finding]).slots
+    of_each_rank = [NodeFinding(node=node, kind=kind, evidence="it was outvoted")] * 8
+    for restarts in (1, 1, 2):
+        assert node in supervisor.report(findings=of_each_rank, restarts=restarts).slots
+    assert states(served)[node] == "HEALTHY"
+    assert node not in supervisor.report(findings=of_each_rank, restarts=3).slots
     until(served, lambda: states(served)[node] == "QUARANTINED")
     assert "outvoted" in served.client.node(node).report().reason
 

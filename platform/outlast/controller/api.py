@@ -267,7 +267,7 @@ async def report(core: Core, job: str, epoch: int, report: _Report) -> Directive
     found = core.jobs.find(job)
     findings = report.findings if report.sequence > found.run.sequence else []
     changed = core.jobs.report(found, epoch, report, time.time())
-    core.warden.hear_job(job, findings, time.time())
+    core.warden.hear_job(job, report.progress.restarts, findings, time.time())
     core.silence.pop(job, None)
     core.suspect(report.silent_nodes)
     if changed or findings:

@@ -40,6 +40,8 @@ def occasion(
     if not occupied and now - record.passed_at >= policy.stale_after:
         return Occasion.STALE
     if record.suspected_at is not None:
+        if occupied and record.checked_at > record.suspected_at:
+            return None  # It has been read beside its job. The loads follow once it is empty.
         is_settled = now - record.suspected_at >= remediation.AFTER_FAILURE_SECONDS
         return Occasion.SUSPECTED if is_settled and since_check >= BETWEEN_CHECKS_SECONDS else None
     return Occasion.IDLE if not (occupied or jobs_wait) and since_check >= policy.idle_test_every else None

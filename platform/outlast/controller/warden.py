@@ -78,12 +78,12 @@ class Warden:
         if self._examiner:
             self._spawn(self._listen(node))
 
-    def hear_job(self, job: str, findings: Iterable[NodeFinding], now: float) -> None:
+    def hear_job(self, job: str, restarts: int, findings: Iterable[NodeFinding], now: float) -> None:
         for finding in findings:
             if (node := self._nodes().get(finding.node)) and (record := self.record_of(node)):
                 evidence = f"Job {job} reports {finding.kind}: {finding.evidence}"
                 signal = remediation.signal_of_finding(
-                    finding.kind, evidence, has_gpus=node.ray.total.gpu > 0
+                    finding.kind, evidence, has_gpus=node.ray.total.gpu > 0, episode=f"{job}/{restarts}"
                 )
                 remediation.take(record, signal, now)
                 self._store.save_node(record, durable=signal.remedy >= Remedy.CORDON)
@@ -218,7 +218,7 @@ class Warden:
         admitted = node.ray.id in record.raylets
         record.has_met(node.ray.id)
         record.checked_at = now
-        if record.suspected_at is not None and record.suspected_at <= began:
+        if depth is Depth.FULL and record.suspected_at is not None and record.suspected_at <= began:
             record.suspected_at = None
         if depth is not Depth.KNOWN_ANSWER or fault:
             record.result = result

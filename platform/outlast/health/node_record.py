@@ -34,6 +34,7 @@ class Sighting(BaseModel):
     time: float
     name: str
     device: str = ""
+    episode: str = ""
     reached: Remedy | None = None
     """For an incident that is over, the highest rung that it needed or climbed to."""
 
@@ -51,7 +52,7 @@ class NodeRecord(BaseModel):
     events: list[Event] = []
     cursor: Cursor = Cursor()
     suspected_at: float | None = None
-    """Set while something implicates it and no check has followed."""
+    """Set while something implicates it and no full check has followed."""
     result: Preflight | None = None
     checked_at: float = 0.0
     """Of the last check of any depth."""

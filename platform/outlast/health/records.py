@@ -36,6 +36,8 @@ class Signal:
     device: str = ""
     certain: bool = True
     """False when the node may be innocent, as after a timeout. Such a node is never replaced."""
+    episode: str = ""
+    """Signals that share one, such as each rank's report of a failure, count as one repeat."""
 
 
 class Status(StrEnum):

@@ -25,19 +25,16 @@ _REPEATS = {
     "heat": (10, _HOUR, Remedy.CHECK),
     "pcie replays": (3, _HOUR, Remedy.CHECK),
     "port errors": (3, _HOUR, Remedy.CORDON),
-    **{f"job: {kind}": (3, _DAY, Remedy.DRAIN) for kind in HARDWARE_KINDS},
+    **{f"job: {kind}": (3, _DAY, Remedy.DRAIN) for kind in (*HARDWARE_KINDS, WRONG_ANSWER)},
 }
 _NOT_THE_NODES = {"preempted", "network", "service_unavailable", "port_in_use", "declared_infrastructure"}
 
 
-def signal_of_finding(kind: str, evidence: str, *, has_gpus: bool) -> Signal:
-    """A job sees its own failure, not the machine, so most of what it reports only earns a check."""
-    if kind == WRONG_ANSWER:
-        remedy = Remedy.DRAIN
-    else:
-        remedy = Remedy.RECORD if kind in _NOT_THE_NODES or kind.startswith("storage") else Remedy.CHECK
+def signal_of_finding(kind: str, evidence: str, *, has_gpus: bool, episode: str = "") -> Signal:
+    """A job sees its own failure, not the machine: a script can make a NaN. So it earns only a check."""
+    remedy = Remedy.RECORD if kind in _NOT_THE_NODES or kind.startswith("storage") else Remedy.CHECK
     name = f"job: {kind}" if has_gpus or kind == WRONG_ANSWER else f"job on CPUs: {kind}"
-    return Signal(name, kind, remedy, evidence[:500], certain=False)
+    return Signal(name, kind, remedy, evidence[:500], certain=False, episode=episode)
 
 
 def take(record: NodeRecord, signal: Signal, now: float, *, admitted: bool = True) -> None:
@@ -46,7 +43,10 @@ def take(record: NodeRecord, signal: Signal, now: float, *, admitted: bool = Tru
     if not (incident and incident.signal.name == signal.name):
         record.log(now, "signal", f"{signal.name}: {signal.evidence}")
     if signal.name in _REPEATS and signal.remedy < Remedy.CORDON:
-        _remember(record, Sighting(time=now, name=signal.name, device=signal.device))
+        if not (signal.episode and any(s.episode == signal.episode for s in record.sightings)):
+            _remember(
+                record, Sighting(time=now, name=signal.name, device=signal.device, episode=signal.episode)
+            )
         count, seconds, remedy = _REPEATS[signal.name]
         same = [
             s for s in record.sightings if (s.name, s.device, s.reached) == (signal.name, signal.device, None)
@@ -75,6 +75,8 @@ def close(record: NodeRecord, now: float, why: str) -> None:
         if incident.rung is Remedy.REPLACE:
             record.sightings = []
         elif incident.rung >= Remedy.CORDON:
+            # The repeats that led to it are spent, or the very next one would take the node out again.
+            record.sightings = [s for s in record.sightings if s.reached or s.name != incident.signal.name]
             reached = max(incident.rung, incident.needs)
             _remember(record, Sighting(time=now, name=incident.signal.name, reached=reached))
         record.incident = None
