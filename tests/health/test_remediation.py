@@ -179,6 +179,14 @@ def test_a_job_that_waits_hastens_the_retest_of_a_first_doubt_only():
     assert fleet.occasion(jobs_wait=True) is None
 
 
+@pytest.mark.parametrize(("signal", "due"), [(TIMEOUT, Occasion.RETEST), (WRONG, None)])
+def test_a_new_raylet_is_retested_at_once_unless_the_fault_was_certain(signal, due):
+    fleet = Fleet()
+    fleet.signal(signal)
+    fleet.fails_test()
+    assert (fleet.occasion(), fleet.occasion("new")) == (None, due)
+
+
 def test_the_last_node_stays_on_doubtful_evidence():
     assert Fleet(1).signal(TIMEOUT) == "RECORD"
     assert Fleet(1).signal(replace(TIMEOUT, kind="straggler"), admitted=False) == "RECORD"

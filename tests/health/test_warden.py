@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from dataclasses import asdict
 
 import httpx
@@ -24,6 +25,7 @@ class Agents:
         self.served, self.calls = served, []
         self.signals = {name: asyncio.Queue() for name in served.nodes}
         self.bad_link = set()
+        self.check = Check("matmul", Status.PASS, "")
         self._groups, self._stopped = {}, {}
 
     def connect(self):
@@ -40,9 +42,7 @@ class Agents:
                 if arguments[1] is Depth.KNOWN_ANSWER:  # It lasts until it is called off.
                     await self._stopped.setdefault(node, asyncio.Event()).wait()
                     raise AgentAway
-                return asdict(
-                    Preflight([Check("matmul", Status.PASS, "")], "1 x H100", 1, free_gpus=["GPU-0"])
-                )
+                return asdict(Preflight([self.check], "1 x H100", 1, free_gpus=["GPU-0"]))
             case "stop_checks":
                 self._stopped.pop(node).set()
             case "reserve_store":
@@ -137,6 +137,29 @@ def test_a_jobs_word_takes_a_node_out_only_at_its_third_failure_there(served, ag
     assert node not in supervisor.report(findings=of_each_rank, restarts=3).slots
     until(served, lambda: states(served)[node] == "QUARANTINED")
     assert "outvoted" in served.client.node(node).report().reason
+
+
+def test_only_a_release_that_passes_forgets_what_the_node_had(served, agents):
+    def with_ports(count):
+        agents.check = Check("network", Status.PASS, "", {"rdma_ports": Figure(count)})
+
+    node = served.client.node("a")
+    with_ports(8)
+    node.check()
+    agents.check = Check.failed("matmul", "silent_corruption", "wrong")
+    assert node.release().state == "QUARANTINED"
+    with_ports(7)
+    assert "it had 8" in node.check().checks[0].message
+    assert node.release().state == node.check().state == "HEALTHY"
+
+
+def test_settings_that_were_read_half_written_are_read_again(served):
+    file = served.home.fleet_file
+    for text in ("", "budget: 40%"):
+        file.write_text(text)
+        os.utime(file, (1, 1))
+        served.act()
+    assert served.core.warden.policy.budget == 0.4
 
 
 def test_an_idle_test_closes_its_gpus_and_gives_way_to_a_job(served, agents):

@@ -47,7 +47,7 @@ class Warden:
     ) -> None:
         self._home, self._store, self._nodes, self._workers = home, store, nodes, workers
         self.records = {record.identity: record for record in store.node_records()}
-        self.policy, self._policy_stamp = Policy(), 0
+        self.policy, self._policy_stamp = Policy(), (0, 0)
         self._examiner: Examiner | None = None
         self._on_change: Callable[[], None] = lambda: None
         self._examinations: dict[str, _Examination] = {}
@@ -199,8 +199,6 @@ class Warden:
     ) -> None:
         assert self._examiner
         began = time.time()
-        if asked == "release":
-            record.history = {}  # Whoever repaired it may have changed what it is.
         try:
             result = await self._examiner.examine(node, depth, self.policy, with_others=with_others)
             self._conclude(node, record, result, depth, began, asked)
@@ -229,6 +227,8 @@ class Warden:
             remediation.take(record, fault, now, admitted=admitted)
             record.log(now, "failed", fault.evidence)
         else:
+            if asked == "release":
+                record.history = {}
             if depth is Depth.FULL:
                 record.passed_at, record.last_pass = now, result
                 record.learn(result)
@@ -267,7 +267,8 @@ class Warden:
             and (measured := (other.ray.id in self._examinations and other.measured) or record.last_pass)
             and measured.hardware == result.hardware
         ]
-        history = self.records[node.identity].history_for(result.hardware)
+        # Whoever asks for a release may have changed what the machine is.
+        history = {} if node.asked == "release" else self.records[node.identity].history_for(result.hardware)
         return References(peers, history, self.policy.floors_for(result.hardware))
 
     def _idle_peers(self, result: Preflight) -> list[tuple[Node, Preflight]]:
@@ -350,9 +351,11 @@ class Warden:
 
     def _read_policy(self) -> None:
         file = self._home.fleet_file
-        stamp = 0
+        stamp = (0, 0)
         with suppress(OSError):
-            stamp = file.stat().st_mtime_ns
+            # A file that is emptied and then written can have the same time after both.
+            stat = file.stat()
+            stamp = (stat.st_mtime_ns, stat.st_size)
         if stamp != self._policy_stamp:
             self._policy_stamp = stamp
             try:

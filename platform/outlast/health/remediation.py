@@ -222,6 +222,8 @@ def retest_is_due(
         return False
     if incident.needs > incident.rung and incident.needs in _repairs(record, incident, policy):
         return False
+    if rejoined and not incident.signal.certain:
+        return True  # A new raylet may have the environment whose lack made the check fail.
     wait = policy.retest_after * 2 ** min(incident.failed_tests, 4)
     is_first_doubt = (
         not incident.signal.certain and incident.needs is incident.signal.remedy and not incident.failed_tests
