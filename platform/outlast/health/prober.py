@@ -24,14 +24,18 @@ CPU_RANKS = 2
 _TOGETHER = ("rendezvous", *COLLECTIVES, "training", "farewell")
 LOADS = ("memory", "matmul", "transfer", *COLLECTIVES, "training", "dcgm")
 _TICK_SECONDS = 0.25
+_START_SECONDS = 120.0
 _KILL_SECONDS = 5.0
 
 Json = dict[str, Any]
 
 
 class Prober:
-    def __init__(self, machine: Machine, host: str) -> None:
+    def __init__(self, machine: Machine, host: str, interface: str | None = None) -> None:
         self._machine, self._host = machine, host
+        # Gloo must take the interface that it will in a worker, or a node that can train would fail.
+        gloo = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+        self._env = {**gloo, **os.environ, "OMP_NUM_THREADS": "1"}
         self._listener: socket.socket | None = None
 
     async def preflight(
@@ -46,7 +50,7 @@ class Prober:
     async def _preflight(
         self, node_template: str | None, gpus: int | None, depth: Depth, deadline: float
     ) -> Json:
-        async with _template(node_template) as template:
+        async with _template(node_template, self._env) as template:
             request = {"steps": ["inspection"], "root": str(self._machine.root), "declared": gpus}
             found = await self._run(template, [request], deadline)
             if "checks" not in found[-1]:
@@ -102,7 +106,7 @@ class Prober:
         for request in requests:
             request["steps"] += _TOGETHER
         try:
-            async with _template(node_template) as template:
+            async with _template(node_template, self._env) as template:
                 return await self._run(template, requests, deadline, store=seat.first_rank == 0)
         except (TemplateLost, OSError) as error:
             return [_could_not_start(error)]
@@ -165,13 +169,13 @@ def _requests(seat: Seat, count: int, deadline: float) -> list[Json]:
 
 
 @asynccontextmanager
-async def _template(node_template: str | None) -> AsyncIterator[Template]:
-    template = await Template.start(
-        ["python", "-m", "outlast.health.probe"],
-        cwd=Path("/"),
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-        node_template=node_template,
-    )
+async def _template(node_template: str | None, env: dict[str, str]) -> AsyncIterator[Template]:
+    command = ["python", "-m", "outlast.health.probe"]
+    try:
+        async with asyncio.timeout(_START_SECONDS):
+            template = await Template.start(command, cwd=Path("/"), env=env, node_template=node_template)
+    except TimeoutError:
+        raise TemplateLost(f"their process was not ready within {_START_SECONDS:g} s.") from None
     try:
         yield template
     finally:

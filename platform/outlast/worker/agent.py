@@ -11,6 +11,7 @@ from outlast.health.prober import Json, Prober
 from outlast.health.records import Cursor, Depth, Seat, Signal
 from outlast.health.watch import Watch
 from outlast.launch import NodeTemplate
+from outlast.worker.probes import interface_with
 
 _SIGNAL_POLL_SECONDS = 30.0
 
@@ -26,7 +27,7 @@ class NodeAgent:
         self._template: asyncio.Task[NodeTemplate] | None = None
         self._ready = False
         self._controller = ""
-        self._prober = Prober(self._machine, host)
+        self._prober = Prober(self._machine, host, interface_with(host))
         self._checks: set[asyncio.Future[Any]] = set()
         self._watch: Watch | None = None
 
@@ -76,6 +77,8 @@ class NodeAgent:
         async def from_template() -> Any:
             return await run(await self.template_address())
 
+        # One that is still running was given up on while this node was silent, and holds the same GPUs.
+        await self.stop_checks()
         check = asyncio.ensure_future(from_template())
         self._checks.add(check)
         check.add_done_callback(self._checks.discard)
