@@ -64,8 +64,8 @@ def test_ranks_combine_to_the_slowest_and_their_waits_add_up():
 
 def test_settings_are_read_as_people_type_them(tmp_path):
     file = tmp_path / "fleet.yaml"
-    text = "budget: 10%\nrepair:\n# reset: x\ntolerance: {cordon: 1h30m}\n"
-    text += "floors:\n  h100: {matmul_tflops: 6e2}\n"
+    text = "budget: 10%\nrepair:\n# reset: x\ntolerance: {cordon: 1h30m, drain: }\n"
+    text += "floors:\n  h100: {matmul_tflops: 6e2}\n  T4:\n#   matmul_tflops: 20\n"
     file.write_text(text, encoding="utf-8-sig", newline="\r\n")
     policy = load_policy(file)
     assert (policy.budget, policy.tolerance.cordon) == (0.1, 5400)
@@ -77,7 +77,10 @@ def test_settings_are_read_as_people_type_them(tmp_path):
     [
         ("budget: 0.1\nrepair: {rebot: x}", "line 2: repair.rebot: is not a known key"),
         ("stale_after: soon", "line 1: stale_after: 'soon' is not a duration"),
-        ("budget: 20", "less than or equal to 1"),
+        ("budget: 20", "line 1: budget: '20' is not a share of the fleet. Write one like `20%`"),
+        ("breaker: half%", "not a share"),
+        ("repair: reboot", "repair: must hold `key: value` lines"),
+        ("repair: {reset: nvidia-smi\xa0-r}", "repair.reset: holds a no-break space"),
         ("floors: {any: {tflops: 1}}", "matmul_tflops"),
         ("- a list", "fleet.yaml"),
     ],

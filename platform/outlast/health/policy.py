@@ -1,9 +1,10 @@
 """The operator's settings, from `fleet.yaml`. Without that file the defaults hold."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from outlast.health.records import Remedy
 from outlast.spec.document import read_document
@@ -11,13 +12,35 @@ from outlast.spec.errors import Problem, SpecError
 from outlast.spec.quantities import parse_duration
 
 _MOST_BYTES = 2**20
+_MESSAGES = {
+    "extra_forbidden": "is not a known key.",
+    **dict.fromkeys(("model_type", "dict_type"), "must hold `key: value` lines."),
+}
 
+
+def _parse_share(value: object) -> float:
+    text = str(value).strip()
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 < share <= 1:
+        raise ValueError(
+            f"{value!r} is not a share of the fleet. Write one like `20%`, above 0 and up to 100%."
+        )
+    return share
+
+
+def _check_command(command: str) -> str | None:
+    """A repair that cannot run has failed, which would bring on a harsher one."""
+    if "\xa0" in command or "\0" in command:
+        raise ValueError("holds a no-break space or a NUL, which the shell cannot use. Retype the command.")
+    return command.strip() or None
+
+
+Command = Annotated[str, AfterValidator(_check_command)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
-Share = Annotated[
-    float,
-    BeforeValidator(lambda text: float(text[:-1]) / 100 if str(text).endswith("%") else text),
-    Field(gt=0, le=1),
-]
+Share = Annotated[float, BeforeValidator(_parse_share)]
 FigureName = Literal[
     "matmul_tflops",
     "transfer_gbps",
@@ -48,9 +71,9 @@ class Tolerance(Section):
 
 
 class Commands(Section):
-    reset: str | None = None
-    reboot: str | None = None
-    replace: str | None = None
+    reset: Command | None = None
+    reboot: Command | None = None
+    replace: Command | None = None
 
 
 class Policy(Section):
@@ -98,20 +121,24 @@ def load_file(model: type[Model], path: Path) -> Model:
         raise SpecError([Problem("", "is not UTF-8. Save it as that.")], path) from None
     except SpecError as error:
         raise SpecError(error.problems, path) from None
-    content = document.content or {}
-    if isinstance(content, dict):  # A section whose lines are all commented out.
-        content = {key: value for key, value in content.items() if value is not None}
     try:
-        return model.model_validate(content)
+        return model.model_validate(_without_blanks(document.content or {}))
     except ValidationError as error:
         problems = []
         for problem in error.errors():
             keys = tuple(str(key) for key in problem["loc"] if key != "[key]")
-            message = "is not a known key." if problem["type"] == "extra_forbidden" else problem["msg"]
+            message = _MESSAGES.get(problem["type"], problem["msg"])
             problems.append(
                 Problem(".".join(keys), message.removeprefix("Value error, "), document.line_of(keys))
             )
         raise SpecError(problems, path) from None
+
+
+def _without_blanks(content: object) -> object:
+    """A key with no value, or a section whose lines are all commented out, keeps its default."""
+    if not isinstance(content, dict):
+        return content
+    return {key: _without_blanks(value) for key, value in content.items() if value is not None}
 
 
 def load_policy(path: Path) -> Policy:
