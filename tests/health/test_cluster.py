@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from outlast.client import Node
 from support.cluster import Cluster
 from support.training import LONG, Trial
 from support.waiting import wait_until
@@ -34,9 +36,9 @@ def cluster(joined, faults):
         if file.suffix != ".kmsg":
             file.unlink()
     (joined.home / "fleet.yaml").write_text("breaker: 100%")
-    for node in nodes(joined).values():
-        if node.state != "HEALTHY":
-            joined.run("node", "release", node.id)
+    out = [joined.client.node(node.id) for node in nodes(joined).values() if node.state != "HEALTHY"]
+    with ThreadPoolExecutor() as pool:
+        assert [report.reason for report in pool.map(Node.release, out) if report.state != "HEALTHY"] == []
     return joined
 
 
@@ -102,16 +104,17 @@ def test_one_killed_check_proves_nothing_but_a_crash_a_hang_or_slowness_that_las
     assert cluster.client.node("node-1").check().state == "HEALTHY"
     assert (faults / "local-1.crash.fired").exists()
 
-    for seat, fault, reason in [
-        (1, "crash", "killed by signal 9"),
-        (2, "slow", "its peers"),
-        (4, "hang", "within 2 s"),
-    ]:
-        if fault == "hang":
-            (cluster.home / "fleet.yaml").write_text("breaker: 100%\ndeadline: 2s")
+    def fails(seat, fault, reason):
         (faults / f"local-{seat}.{fault}").touch()
         report = cluster.client.node(nodes(cluster)[seat].id).check()
         assert report.state == "QUARANTINED" and reason in report.reason
+
+    with ThreadPoolExecutor() as pool:
+        crashing = pool.submit(fails, 1, "crash", "killed by signal 9")
+        fails(2, "slow", "its peers")
+        crashing.result()
+    (cluster.home / "fleet.yaml").write_text("breaker: 100%\ndeadline: 2s")
+    fails(4, "hang", "within 2 s")
     wait_until(
         lambda: all(process.status() != "stopped" for process in cluster.processes()), "the hung check to go"
     )

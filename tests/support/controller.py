@@ -17,6 +17,23 @@ from outlast.controller.grants import Amount
 from outlast.spec import JobSpec
 
 
+class _Server(uvicorn.Server):
+    """Stops at once, as a killed controller does. Uvicorn's own way takes a fifth of a second."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self):
+        await self.stopping.wait()
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
 class ServedController:
     def __init__(self, folder, nodes=3):
         self.folder = folder
@@ -53,13 +70,13 @@ class ServedController:
         self.core.nodes_seen.set()
         self.core.launch = lambda job: self.launched.append((job.run.id, job.run.epoch))
         config = uvicorn.Config(create_app(self.core), log_level="warning", lifespan="off", ws="none")
-        self._server, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
+        self._server, self._loop = _Server(config), asyncio.new_event_loop()
         serving = self._server.serve([self._listener.dup()])
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=(serving,))
         self._thread.start()
 
     def stop(self):
-        self._server.should_exit = self._server.force_exit = True
+        self._loop.call_soon_threadsafe(self._server.stopping.set)
         self._thread.join()
         for task in asyncio.all_tasks(self._loop):
             task.cancel()
