@@ -3,6 +3,9 @@
 import asyncio
 from pathlib import Path
 
+import torch
+
+from outlast.health import collectives, loads
 from outlast.health.prober import LOADS, Prober
 from outlast.health.records import Depth
 from outlast.launch import NodeTemplate
@@ -46,3 +49,15 @@ def test_gpus_are_loaded_only_when_asked_and_free_and_one_that_cannot_be_used_fa
     assert passive == in_use and passive["gpu_ecc"] == "pass"
     assert {passive[name] for name in LOADS} == {"skipped"}
     assert (free["cuda"], free["matmul"]) == ("fail", "skipped")
+
+
+def test_a_wait_for_a_cpu_between_two_collectives_excuses_their_rate(monkeypatch):
+    waits, equal = [], torch.equal
+    monkeypatch.setattr(torch, "equal", lambda *tensors: waits.append(60) or equal(*tensors))
+    for module in (collectives, loads):
+        monkeypatch.setattr(module, "seconds_waited", lambda: sum(waits))
+    monkeypatch.setattr(collectives.dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(collectives.dist, "get_rank", lambda: 0)
+    monkeypatch.setattr(collectives.dist, "all_reduce", lambda tensor: tensor.mul_(2).add_(1))
+    rate = collectives.all_reduce(torch.device("cpu")).figures["all_reduce_gbps"]
+    assert not rate.is_surely_below(1000 * rate.value)

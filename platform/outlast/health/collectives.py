@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from outlast.health.loads import Stopwatch, wrong
-from outlast.health.records import Check, Status
+from outlast.health.loads import Stopwatch, seconds_waited, wrong
+from outlast.health.records import Check, Figure, Status
 
 _PERIOD = 61
 _TRAINING_STEPS = 6
@@ -33,13 +33,18 @@ def _measure(
     watch, mistakes = Stopwatch(device), 0
     # Every rank makes every call, whatever it has seen, or the others would wait for it.
     for number in range(warm_ups + repeats):
+        if number == warm_ups - 1:
+            # A rank that waits for a CPU between two calls stops its own watch, but not the others'.
+            waited_before = seconds_waited()
         buffer = start.clone()
         with watch if number >= warm_ups else Stopwatch(device):
             call(buffer)
         mistakes += not torch.equal(buffer, expected)
     if mistakes:
         return wrong(name, device, f"{name} among {ranks} ranks gave wrong values {mistakes} times.")
-    rate = watch.rate(repeats * start.nbytes * passes * (ranks - 1) / ranks / 1e9)
+    gigabytes = repeats * start.nbytes * passes * (ranks - 1) / ranks / 1e9
+    waited = max(0.0, seconds_waited() - waited_before)
+    rate = Figure(gigabytes / watch.seconds, min(1.0, waited / watch.seconds))
     message = f"Right among {ranks} ranks, at a bus bandwidth of {rate.value:.3g} GB/s."
     return Check(name, Status.PASS, message, {f"{name}_gbps": rate})
 

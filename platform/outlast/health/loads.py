@@ -24,12 +24,12 @@ class Stopwatch:
 
     def __enter__(self) -> None:
         self._finish_work()
-        self._waited_before, self._start = _seconds_waited(), time.perf_counter()
+        self._waited_before, self._start = seconds_waited(), time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         self._finish_work()
         self.seconds += time.perf_counter() - self._start
-        self._waited += max(0.0, _seconds_waited() - self._waited_before)
+        self._waited += max(0.0, seconds_waited() - self._waited_before)
 
     def _finish_work(self) -> None:
         if self._device.type == "cuda":
@@ -39,7 +39,7 @@ class Stopwatch:
         return Figure(work / self.seconds, min(1.0, self._waited / self.seconds))
 
 
-def _seconds_waited() -> float:
+def seconds_waited() -> float:
     if not (threads := list(Path("/proc/self/task").glob("*/schedstat"))):
         # A kernel that keeps no such account: any time off the CPU may have been a wait.
         return time.perf_counter() - time.process_time()
