@@ -20,6 +20,7 @@ from outlast_checkpoint.keeper.wire import Address
 from outlast_checkpoint.layout import Holding, Layout, holdings_of, plan_layout
 from outlast_checkpoint.ledger import Ledger, SaveFuture
 from outlast_checkpoint.manifest import compact_json
+from outlast_checkpoint.replication import Samples, own_tensors
 from outlast_checkpoint.restoring import Restore
 from outlast_checkpoint.session import Attachment, Session
 from outlast_checkpoint.staging import Slot
@@ -189,7 +190,8 @@ class Checkpointer:
     ) -> None:
         encoder = Encoder()
         skeleton = encoder.encode_state(state)
-        layout = self._layout_for(holdings_of(encoder.tensors), session.group)
+        layout = self._layout_for(encoder, session.group)
+        samples = Samples(encoder.tensors, layout.replicated, session.next_save, save.durable)
         request = self._request(session, save, slot, layout)
         description = b'{"state":%s,%s}' % (compact_json(skeleton), layout.description)
         try:
@@ -205,7 +207,7 @@ class Checkpointer:
         def hand_over() -> None:
             assert slot.memory
             copy.wait()
-            link.send(request, description, slot.memory.fd)
+            link.send({**request, "samples": samples.sums()}, description, slot.memory.fd)
 
         self._has_saved = True
         self._ledger.begin(save, slot)
@@ -228,9 +230,11 @@ class Checkpointer:
         """Or the other ranks would wait for this one's part."""
         self._attachment.notify({"op": "skip", "next_save": session.next_save + 1})
 
-    def _layout_for(self, holdings: list[Holding], group: Group) -> Layout:
+    def _layout_for(self, encoder: Encoder, group: Group) -> Layout:
+        holdings = holdings_of(encoder.tensors)
         if self._layout is None or self._layout[0] != holdings:
-            self._layout = holdings, plan_layout(holdings, group.rank, group.world_size)
+            own = own_tensors(encoder) if group.world_size > 1 else set()
+            self._layout = holdings, plan_layout(holdings, group.rank, group.world_size, own)
         return self._layout[1]
 
     def _request(self, session: Session, save: SaveFuture, slot: Slot, layout: Layout) -> dict[str, Any]:

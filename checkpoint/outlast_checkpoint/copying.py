@@ -92,7 +92,10 @@ def steady_storages(encoder: Encoder) -> set[int]:
     """Parameters and optimizer state, which only an optimizer step changes, unlike buffers."""
     tensors: list[Any] = [parameter for module in encoder.modules for parameter in module.parameters()]
     tensors += [
-        value for owner in encoder.optimizers for slots in owner.state.values() for value in slots.values()
+        value
+        for owner in encoder.optimizers.values()
+        for slots in owner.state.values()
+        for value in (slots or {}).values()
     ]
     return {
         local_part(tensor).untyped_storage().data_ptr()

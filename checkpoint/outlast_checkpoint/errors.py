@@ -1,7 +1,7 @@
 """What can go wrong.
 
 CheckpointError
-    CheckpointMismatchError    the checkpoint does not fit the state
+    CheckpointMismatchError    the checkpoint does not fit the state, or the ranks' replicas differ
     CheckpointCorruptError     bytes are missing or fail their checksum
     CheckpointNotFoundError    the step asked for is not there
     SaveInterruptedError       a rank or a keeper went away in the middle of a save

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,8 +15,6 @@ from outlast_checkpoint.manifest import checksum, compact_json
 from outlast_checkpoint.tree.objects import dtype_name, is_dtensor
 
 SPLIT_ABOVE = 1 << 20
-# Under DDP the ranks' BatchNorm statistics differ, and rank 0's are the ones that count.
-VECTOR_LIMIT, VECTORS_BUDGET = 16 << 10, 4 << 20
 
 
 class Holding(NamedTuple):
@@ -55,6 +53,8 @@ class Layout:
     """A digest of every tensor's name, dtype and shape, which all ranks must agree on."""
     description: bytes
     """The members of this rank's description that stay the same from one save to the next."""
+    replicated: list[tuple[str, str]]
+    """What other ranks are only assumed to hold too: each tensor's name, and a label for this part of it."""
 
 
 def holdings_of(tensors: Mapping[str, Any]) -> list[Holding]:
@@ -109,18 +109,10 @@ def _is_boxes(mesh_shape: tuple[int, ...], placements: Sequence[Any]) -> bool:
 def divide(held: list[Entry], place: int, size: int) -> Iterator[Entry]:
     """One replica's share of what `size` replicas all hold. The shares are disjoint and about equal."""
     weighed = sorted((entry.box.volume * entry.dtype.itemsize, entry.name, entry) for entry in held)
-    shared, budget = [], VECTORS_BUDGET
-    for weight, _, entry in weighed:
-        if len(entry.box.shape) <= 1 and weight <= min(VECTOR_LIMIT, budget):
-            budget -= weight
-            if place == 0:
-                yield entry
-        else:
-            shared.append((weight, entry))
-    total = sum(weight for weight, _ in shared)
+    total = sum(weight for weight, _, _ in weighed)
     low, high = total * place // size, total * (place + 1) // size
     position = 0
-    for weight, entry in shared:
+    for weight, _, entry in weighed:
         rows = entry.box.shape[0] if weight > SPLIT_ABOVE else 1
         first, last = (min(rows, max(0, -((position - cut) * rows // weight))) for cut in (low, high))
         if last - first == rows:
@@ -130,14 +122,23 @@ def divide(held: list[Entry], place: int, size: int) -> Iterator[Entry]:
         position += weight
 
 
-def plan_layout(holdings: list[Holding], rank: int, world_size: int) -> Layout:
+def plan_layout(holdings: list[Holding], rank: int, world_size: int, own: Collection[str]) -> Layout:
+    """Every rank writes the whole of the tensors in `own`."""
     table = {name: [dtype_name(dtype), list(shape)] for name, dtype, shape, _ in holdings}
     by_replicas: dict[Replicas, list[Entry]] = defaultdict(list)
-    everyone = Replicas(rank, world_size)
+    everyone, alone = Replicas(rank, world_size), Replicas(0, 1)
+    replicated = []
     for name, dtype, shape, spec in holdings:
-        box, replicas = locate(name, shape, spec) if spec else (Box.whole(shape), everyone)
+        if spec:
+            box, replicas = locate(name, shape, spec)
+        else:
+            box, replicas = Box.whole(shape), alone if name in own else everyone
         if box.volume:
             by_replicas[replicas].append(Entry(name, dtype, box, None))
+            if spec and spec.mesh.size() < world_size:  # the other ranks have meshes of their own
+                replicated.append((name, f"{name} at {list(box.start)}"))
+            elif replicas is everyone and world_size > 1:
+                replicated.append((name, name))
     share = {
         entry.name: entry for replicas, held in by_replicas.items() for entry in divide(held, *replicas[:2])
     }
@@ -153,5 +154,5 @@ def plan_layout(holdings: list[Holding], rank: int, world_size: int) -> Layout:
         for entry, offset in zip(entries, offsets, strict=False)
     }
     description = compact_json({"pieces": pieces, "tensors": table if rank == 0 else None})
-    digest = checksum(compact_json(sorted(table.items())))
-    return Layout(entries, offsets[:-1], header, offsets[-1], digest, description[1:-1])
+    digest = checksum(compact_json([sorted(table.items()), sorted(own)]))
+    return Layout(entries, offsets[:-1], header, offsets[-1], digest, description[1:-1], sorted(replicated))

@@ -29,8 +29,8 @@ class Target(NamedTuple):
         return cls(name, tensor, None)
 
 
-def fill(reader: Reader, targets: Iterable[Target]) -> None:
-    loader = _Loader(reader)
+def fill(reader: Reader, targets: Iterable[Target], rank: int = 0) -> None:
+    loader = _Loader(reader, rank)
     with torch.inference_mode():  # the one mode in which any tensor may be written to
         for target in targets:
             if target.tensor.numel():
@@ -41,7 +41,8 @@ def fill(reader: Reader, targets: Iterable[Target]) -> None:
 class _Loader:
     """Bytes go straight into a tensor where they can, and otherwise through a bounded staging area."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, rank: int) -> None:
+        self._rank = rank
         self._reader = reader
         self._spans: dict[int, list[Span]] = defaultdict(list)
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -50,7 +51,7 @@ class _Loader:
 
     def add(self, target: Target) -> None:
         name, tensor, box = target
-        pieces = self._reader.manifest.pieces.get(name, [])
+        pieces = self._reader.manifest.pieces_for(name, self._rank)
         plain = is_plain(tensor)
         if plain and box is None and len(pieces) == 1 and pieces[0].box is None:
             self._spans[pieces[0].rank].append(Span(pieces[0].offset, tensor.nbytes, tensor.data_ptr()))

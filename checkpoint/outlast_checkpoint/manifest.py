@@ -112,8 +112,14 @@ class Manifest:
     def skeleton_for(self, rank: int) -> dict[str, Any]:
         return self.state | self.shards[rank % len(self.shards)].state
 
+    def pieces_for(self, name: str, rank: int) -> list[Piece]:
+        """Of a tensor that several ranks wrote whole, a rank gets its own copy."""
+        rank %= len(self.shards)
+        own = self.shards[rank].pieces.get(name, ())
+        return [Piece(rank, own[0], None)] if len(own) == 1 else self._pieces.get(name, [])
+
     @cached_property
-    def pieces(self) -> dict[str, list[Piece]]:
+    def _pieces(self) -> dict[str, list[Piece]]:
         """Where each tensor's parts are. Of a part that several ranks wrote, the first."""
         found: dict[str, dict[Box | None, Piece]] = defaultdict(dict)
         for rank, shard in enumerate(self.shards):
@@ -125,7 +131,7 @@ class Manifest:
     def check_coverage(self) -> None:
         for name, (_, shape) in self.tensors.items():
             size = math.prod(shape)
-            held = sum(piece.box.volume if piece.box else size for piece in self.pieces.get(name, ()))
+            held = sum(piece.box.volume if piece.box else size for piece in self._pieces.get(name, ()))
             if held != size:
                 raise CheckpointError(
                     f"The ranks saved {held} elements of {name}, which has {size}. "

@@ -28,6 +28,11 @@ def make_model(seed):
     return model.double()
 
 
+def make_small_model(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Embedding(157, 7), nn.Linear(7, 9), nn.Linear(9, 157)).double()
+
+
 def train(model, optimizer, steps):
     for step in steps:
         tokens = torch.randint(157, (8,), generator=torch.Generator().manual_seed(step))
@@ -44,6 +49,7 @@ def main(folder, steps, shape):
     from torch.distributed.checkpoint import save as save_dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -62,11 +68,26 @@ def main(folder, steps, shape):
             weights, moments = get_state_dict(model, optimizer)
             save_dcp({"model": weights, "optimizer": moments}, checkpoint_id=folder / f"dcp-{steps}")
 
+    model = make_small_model(0 if not (folder / "zero").exists() else 1)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    with Checkpointer(folder / "zero") as checkpoints:
+        state = {"model": model, "optimizer": optimizer}
+        train(model, optimizer, range(checkpoints.restore(state) or 0, steps))
+        for rank in range(dist.get_world_size()):
+            optimizer.consolidate_state_dict(to=rank)
+            if rank == dist.get_rank():
+                state["optimizer"] = optimizer.state_dict()
+        checkpoints.save(steps, state)
+
     if len(shape) == 2:
         model = make_model(2)
         parallelize_module(model, mesh["shard"], {"2": ColwiseParallel(), "3": RowwiseParallel()})
         with Checkpointer(folder / "tensor-parallel") as checkpoints:
             checkpoints.save(steps, {"model": fully_shard(model, mesh=mesh["replicate"])})
+            stage = distribute_tensor(grid(mesh["replicate"].get_local_rank()), mesh["shard"], [Shard(0)])
+            assert "different values of stage" in str(
+                checkpoints.save(steps + 1, {"stage": stage}).exception()
+            )
 
     def grids(seed, turn):
         options = [Shard(0), Shard(1), Shard(2), Replicate()]

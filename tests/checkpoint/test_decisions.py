@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from outlast_checkpoint.boxes import Box
 from outlast_checkpoint.catalog import Checkpoint, debris, expired, newest_first
 from outlast_checkpoint.group import partners
-from outlast_checkpoint.layout import SPLIT_ABOVE, VECTORS_BUDGET, Entry, divide
+from outlast_checkpoint.keeper.save import differing
+from outlast_checkpoint.layout import SPLIT_ABOVE, Entry, divide
+from outlast_checkpoint.replication import Samples
 
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
@@ -28,7 +30,7 @@ def test_replicas_write_every_row_once_in_fair_shares(shapes, size):
         assert sum(box.volume for box in boxes) == whole.box.volume
         assert all(not a.overlap(b).volume for index, a in enumerate(boxes) for b in boxes[:index])
     weights = [sum(entry.box.volume * 4 for entry in share) for share in shares]
-    assert max(weights) <= sum(weights) / size + SPLIT_ABOVE + VECTORS_BUDGET / 16
+    assert max(weights) <= sum(weights) / size + SPLIT_ABOVE
 
 
 @quick
@@ -93,3 +95,25 @@ def test_only_folders_that_we_would_have_named_are_ours():
     assert Checkpoint.parse(ours.folder) == ours
     for name in (f"{ours.folder}.bak", ours.folder.replace("00000005", "5"), "step-00000005"):
         assert Checkpoint.parse(name) is None
+
+
+def test_samples_tell_different_tensors_from_rounding_and_strides():
+    def sums(seed, change=lambda tensor: tensor):
+        generator = torch.Generator().manual_seed(seed)
+        base = torch.rand(50, 3, 40, generator=generator) * 100
+        names = "bfloat16 float16 float32 float64 complex64 float8_e4m3fn int8 uint16 int64"
+        tensors = {name: change(base.to(getattr(torch, name))) for name in names.split()}
+        tensors |= {"bool": base > 50, "scalar": base[0, 0, 0], "mask": base.where(base > 50, -torch.inf)}
+        return Samples(tensors, [(name, name) for name in tensors], turn=0, durable=True).sums()
+
+    assert differing(sums(0), sums(1)) == list(sums(0))
+    assert not differing(sums(0), sums(0, lambda tensor: tensor.mT.contiguous().mT))
+    assert not differing(sums(0), sums(0, lambda t: t * (1 + 1e-6) if t.dtype == torch.float32 else t))
+
+
+def test_successive_saves_sample_all_of_many_tensors():
+    tensors = {str(index): torch.ones(1) for index in range(100)}
+    turns = [
+        Samples(tensors, [(name, name) for name in tensors], turn, durable=False).sums() for turn in range(4)
+    ]
+    assert sorted(name for sums in turns for name in sums) == sorted(tensors)

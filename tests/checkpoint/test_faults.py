@@ -219,9 +219,9 @@ def test_a_partner_without_memory_does_not_stop_a_save_to_storage(url, start_kee
     errors = on_each(ranks, lambda rank: rank.save(1, state_of(1), durable=False).exception(60))
     assert all("could not copy its part to node b" in str(error) for error in errors)
 
-    # Rank 0 writes all of a small state, so the limit stops only the copy.
-    small = {f"vector {index}": state_of(1)["weights"]["large"][index] for index in range(100)}
-    on_each(ranks, lambda rank: rank.save(2, small).result(60))
+    # Rank 0 writes all of a single row, so the limit stops only the copy.
+    row = {"row": state_of(1)["weights"]["large"].view(1, -1)}
+    on_each(ranks, lambda rank: rank.save(2, row).result(60))
     assert "Step 2 is not safe until it reaches storage" in caplog.text
     assert steps_in(url) == [2]
 

@@ -67,6 +67,14 @@ def test_training_across_sizes_matches_one_process(folder, optimizer, step):
     assert_matches_one_process(folder / optimizer, optimizer, step)
 
 
+def test_a_zero_redundancy_optimizer_resumes_at_other_sizes(folder):
+    restored, undisturbed = job["make_small_model"](1), job["make_small_model"](0)
+    job["train"](undisturbed, torch.optim.AdamW(undisturbed.parameters()), range(6))
+    with Checkpointer(folder / "zero") as checkpoints:
+        assert checkpoints.restore({"model": restored}) == 6
+    torch.testing.assert_close(restored.state_dict(), undisturbed.state_dict(), rtol=0, atol=1e-9)
+
+
 def test_replicas_of_a_shard_divide_the_writing(folder):
     sharded, hybrid, _ = list_checkpoints(folder / "adam")
     assert hybrid.size == pytest.approx(sharded.size, rel=0.01)

@@ -10,11 +10,12 @@ import psutil
 import pytest
 import torch
 
-from outlast_checkpoint import Checkpointer, CheckpointError, SaveInterruptedError
+from outlast_checkpoint import Checkpointer, CheckpointError, CheckpointMismatchError, SaveInterruptedError
 from outlast_checkpoint.keeper.wire import Address, Channel
 from support.checkpoints import (
     MIB,
     assert_restores,
+    assert_same,
     assert_stored,
     flip_bit,
     folder_of,
@@ -187,16 +188,44 @@ def test_keepers_hold_two_slots_and_two_copies_through_restarts(url, start_keepe
         wait_until(lambda keeper=keeper: len(snapshots_in(keeper.pid)) <= 3, "old snapshots to be freed")
 
 
-def test_plain_values_and_generator_states_are_kept_for_each_rank(url, start_keeper, join):
+def test_plain_values_buffers_and_small_tensors_are_kept_for_each_rank(url, start_keeper, join):
     def own(rank):
-        return {"rng": torch.Generator().manual_seed(rank).get_state(), "seen": rank, "shared": torch.ones(3)}
+        generator = torch.Generator().manual_seed(rank)
+        model, loose = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(20_000)
+        model.register_buffer("codebook", torch.rand(600, 600, generator=generator))
+        for norm in (model, loose):
+            norm(torch.rand(2, norm.num_features, generator=generator))
+        return {
+            "rng": generator.get_state(),
+            "seen": rank,
+            "tokens": torch.tensor(rank),
+            "confusion": torch.full((10, 10), rank),
+            "model": model,
+            "state dict": loose.state_dict(),
+        }
 
     writers = join(url, [start_keeper(), start_keeper()], 1)
     on_each([0, 1], lambda rank: writers[rank].save(1, own(rank)).result(60))
     readers, states = join(url, [start_keeper() for _ in range(3)], 2), [own(9) for _ in range(3)]
     on_each([0, 1, 2], lambda rank: readers[rank].restore(states[rank]))
-    assert [state["seen"] for state in states] == [0, 1, 0]
-    assert torch.equal(states[1]["rng"], own(1)["rng"])
+    for rank, state in enumerate(states):
+        assert_same(state, own(rank % 2))
+
+
+def test_replicas_that_differ_are_never_spliced_together(url, start_keeper, join):
+    ranks = join(url, [start_keeper("a"), start_keeper("b")], 1)
+    save_on(ranks, 1)
+    for durable, state, name in [
+        (False, lambda rank: {"model": torch.nn.Linear(2, 2)}, "model/bias, model/weight"),
+        (True, lambda rank: state_of(rank), "weights/large"),
+    ]:
+        for future in [rank.save(2, state(index), durable) for index, rank in enumerate(ranks)]:
+            with pytest.raises(
+                CheckpointMismatchError, match=f"Ranks 0 and 1 hold different values of {name}"
+            ):
+                future.result(60)
+        all_restore(ranks, 1)
+    assert steps_in(url) == [1]
 
 
 @pytest.mark.parametrize(

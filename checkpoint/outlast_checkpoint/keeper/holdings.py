@@ -42,6 +42,7 @@ class Holdings:
         self.session = ""
         """The latest that a trainer here has joined."""
         self._parts: list[Part] = []
+        self._withheld: set[str] = set()
         self._newest = ""
         self._newest_since = 0.0
         self._lock = threading.Lock()
@@ -54,8 +55,12 @@ class Holdings:
         with self._lock:
             self._parts = [other for other in self._parts if other is not part]
 
+    def withhold(self, snapshot: str) -> None:
+        """Its parts do not belong together, so no restore may find them."""
+        self._withheld.add(snapshot)
+
     def heads(self) -> list[dict[str, Any]]:
-        return [part.head for part in self._parts]
+        return [part.head for part in self._parts if part.snapshot not in self._withheld]
 
     def own_snapshots(self) -> list[str]:
         return [part.snapshot for part in self._parts if not part.source]

@@ -8,6 +8,7 @@ Keepers agree in phases. Each posts a value, rank 0's collects them and posts a 
 Nothing is uploaded before all ranks have staged, so a snapshot that some never make leaves no files.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from outlast_checkpoint import errors
 from outlast_checkpoint.catalog import Checkpoint, latest_era, session_of
-from outlast_checkpoint.errors import CheckpointError, SaveInterruptedError
+from outlast_checkpoint.errors import CheckpointError, CheckpointMismatchError, SaveInterruptedError
 from outlast_checkpoint.keeper.holdings import Holdings, Part
 from outlast_checkpoint.keeper.wire import SILENCE_LIMIT_S, TICK_S, Address, Channel
 from outlast_checkpoint.manifest import Manifest, block_checksums, shard_name
@@ -27,6 +28,15 @@ ARRIVAL_LIMIT_S = 600.0
 """How long after this rank another may call save."""
 SUPERSEDED_LIMIT_S = 3.0
 """Both limits, once this rank has joined a later membership: the missing ranks are probably dead."""
+
+
+def differing(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> list[str]:
+    """The tensors whose samples on two ranks differ by more than rounding."""
+    return [
+        name
+        for name, (tolerance, *sums) in ours.items()
+        if name in theirs and math.dist(sums, theirs[name][1:]) > tolerance
+    ]
 
 
 class Board:
@@ -75,7 +85,7 @@ class Save:
         self._report = report
         self._rank, self._step = part.head["rank"], part.head["step"]
         self._keepers = [Address.parse(address) for address in request["keepers"]]
-        self._intent = {"durable": request["durable"]} | {
+        self._intent = {"durable": request["durable"], "samples": request["samples"]} | {
             key: part.head[key] for key in ("url", "step", "table")
         }
         self._losses: dict[int, str] = {}
@@ -111,6 +121,8 @@ class Save:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
+        if isinstance(error, CheckpointMismatchError):
+            self._holdings.withhold(self._part.snapshot)
         if self.board.fail(error):
             self._tell("failed", f"Step {self._step} was not saved: {error}", error=self.board.error)
 
@@ -151,6 +163,12 @@ class Save:
                 raise CheckpointError(
                     f"Ranks 0 and {rank} hold tensors of different names, shapes or dtypes. "
                     "A tensor must be the same on all ranks, or a DTensor"
+                )
+            if names := differing(self._intent["samples"], intent["samples"]):
+                raise CheckpointMismatchError(
+                    f"Ranks 0 and {rank} hold different values of {', '.join(names[:5])}. The ranks divide "
+                    "parameters, optimizer state and large tensors, so each must be the same on all ranks, "
+                    "or a DTensor whose mesh spans them all"
                 )
 
     def _copy_to_partner(self) -> str:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from outlast_checkpoint.tree.objects import (
     dtype_name,
     dtype_named,
     identity,
+    is_dense,
     is_dtensor,
     local_part,
     parameters_of,
@@ -162,13 +163,14 @@ class Plan:
                 return
             node = body["state"]
         # A new optimizer has no state to load into. Its parameters say where each tensor belongs.
-        template = optimizer.state_dict()
+        # ZeroRedundancyOptimizer has no state dict at all until it has been consolidated.
+        template = {} if hasattr(optimizer, "consolidate_state_dict") else optimizer.state_dict()
         fields = split(node)[1] if split(node)[0] == "dict" else {}
         if "state" in fields and "param_groups" in fields:
             ids = [key for group in fields["param_groups"] for key in group["dict"]["params"]]
             saved = dict(self._entries(*split(fields["state"]), path))
             template["state"] = {
-                key: self._optimizer_slots(saved[key], parameter, optimizer.state.get(parameter, {}))
+                key: self._optimizer_slots(saved[key], parameter, optimizer.state.get(parameter) or {})
                 for key, parameter in zip(ids, parameters, strict=False)
                 if key in saved
             }
@@ -354,15 +356,11 @@ def _loads_in_place(module: torch.nn.Module, template: Mapping[str, Any], value:
         if customised or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
             return False
         members = (*part._parameters.values(), *part._buffers.values())
-        own.update(member.data_ptr() for member in members if _is_dense(member))
+        own.update(member.data_ptr() for member in members if is_dense(member))
     return type(module).load_state_dict is stock.load_state_dict and all(
-        _is_dense(tensor) and tensor.data_ptr() in own and tensor is template.get(key)
+        is_dense(tensor) and tensor.data_ptr() in own and tensor is template.get(key)
         for key, tensor in value.items()
     )
-
-
-def _is_dense(value: Any) -> TypeGuard[torch.Tensor]:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
 def _optimizer_problems(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, path: str) -> list[str]:

@@ -48,7 +48,7 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.modules: list[torch.nn.Module] = []
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.optimizers: dict[str, torch.optim.Optimizer] = {}
         self._names: dict[Hashable, str] = {}
         self._in_module = False
 
@@ -70,7 +70,7 @@ class Encoder:
         if isinstance(value, torch.nn.Module):
             return self._module(unwrap(value), path, depth)
         if isinstance(value, torch.optim.Optimizer):
-            self.optimizers.append(value)
+            self.optimizers[path] = value
             shapes = [list(parameter.shape) for parameter in parameters_of(value)]
             state = self._encode(value.state_dict(), path, depth + 1)
             return {"optimizer": {"type": type(value).__name__, "shapes": shapes, "state": state}}

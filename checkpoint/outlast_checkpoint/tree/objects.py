@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -48,6 +48,10 @@ def is_dtensor(value: Any) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
