@@ -119,6 +119,9 @@ class Ledger:
                     self.abandon(snapshot, event["error"])
 
     def abandon(self, snapshot: str, error: CheckpointError) -> None:
+        for slot in self.slots:
+            if slot.snapshot == snapshot:
+                slot.forfeit()
         self._fail(snapshot, error)
         self._finish(snapshot)
 

@@ -82,7 +82,14 @@ class Attachment:
                         f"Could not replace the keeper, which died: {error}"
                     ) from error
             self._link = Link(address, self._url, self._on_event, self._is_expecting)
-            self._link.send({"op": "join", "session": self.session.name, "next_save": self.session.next_save})
+            self._link.send(
+                {
+                    "op": "join",
+                    "session": self.session.name,
+                    "next_save": self.session.next_save,
+                    "again": True,
+                }
+            )
         return self._link
 
     def notify(self, message: dict[str, Any]) -> None:

@@ -26,10 +26,14 @@ class Slot:
         self._views: list[torch.Tensor] = []
         self._unpin: Any = None
         self._allocating = threading.Lock()
-        self._closed = False
+        self._closed = self._is_forfeited = False
 
     def suits(self, size: int) -> bool:
-        return self.memory is not None and self.memory.suits(size)
+        return self.memory is not None and not self._is_forfeited and self.memory.suits(size)
+
+    def forfeit(self) -> None:
+        """The next save takes new memory: a keeper that only seemed lost may yet hash and commit this."""
+        self._is_forfeited = True
 
     def allocate_ahead(self, size: int) -> None:
         """Claiming pages takes several times longer than filling them."""
@@ -66,9 +70,10 @@ class Slot:
         if self._unpin:
             self._unpin()
         self.memory, self._layout, self._views, self._unpin = None, None, [], None
+        self._is_forfeited = False
 
     def _arrange(self, layout: Layout) -> None:
-        if layout is self._layout:
+        if layout is self._layout and self.suits(layout.size):
             return
         with self._allocating:
             if not self.suits(layout.size):

@@ -16,6 +16,7 @@ from outlast_checkpoint import (
     CheckpointError,
     SaveInterruptedError,
     StorageUnavailableError,
+    link,
     verify,
 )
 from outlast_checkpoint.keeper.wire import Address
@@ -172,6 +173,25 @@ def test_saves_fail_while_a_given_keeper_is_dead_and_resume_with_its_replacement
         start_keeper(port=address.port, name=address.name)
         checkpoints.save(2, state_of(2))
     assert_stored(url, 2)
+
+
+def test_a_keeper_that_was_given_up_for_lost_and_wakes_commits_nothing_wrong(url, start_keeper, monkeypatch):
+    keeper = start_keeper()
+    monkeypatch.setattr(link, "PING_EVERY_S", 0.01)
+    with Checkpointer(url, keep=None, keeper=keeper.address) as checkpoints:
+        os.kill(keeper.pid, signal.SIGSTOP)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(link, "SILENCE_LIMIT_S", 0)
+            assert isinstance(checkpoints.save(1, state_of(1)).exception(60), SaveInterruptedError)
+        later = checkpoints.save(2, state_of(2))
+        os.kill(keeper.pid, signal.SIGCONT)
+        later.result(60)
+        checkpoints.save(3, state_of(3))
+    assert keeper.flush(60)
+    assert steps_in(url) in ([1, 2, 3], [2, 3])
+    with Checkpointer(url) as checkpoints:
+        for step in steps_in(url):
+            assert_restores(checkpoints, step, step=step)
 
 
 def test_a_full_disk_is_reported_at_once_and_training_goes_on_to_a_limit(url, start_keeper):

@@ -155,7 +155,8 @@ class Server:
         finally:
             with self._changed:
                 self._trainers = [other for other in self._trainers if other is not trainer]
-                self._advance(trainer.session, float("inf"))
+                if all(other.session != trainer.session for other in self._trainers):
+                    self._advance(trainer.session, float("inf"))
                 trainer.gone.set()
                 for part in trainer.parts.values():
                     part.in_use = part in self._in_flight
@@ -168,9 +169,12 @@ class Server:
             case "ping":
                 _tell(trainer.channel, {"type": "pong", "number": request["number"]})
             case "join":
-                self._advance(trainer.session, float("inf"))
-                trainer.session = holdings.session = request["session"]
-                self._advance(trainer.session, request["next_save"])
+                with self._changed:
+                    self._advance(trainer.session, float("inf"))
+                    trainer.session = holdings.session = request["session"]
+                    if request.get("again"):  # it gave this keeper up for lost, and has come back
+                        self._next_save.pop(trainer.session, None)
+                    self._advance(trainer.session, request["next_save"])
             case "skip":
                 self._advance(trainer.session, request["next_save"])
             case "overwriting" if request["slot"] in trainer.parts:
