@@ -33,6 +33,8 @@ def scan(storage: Storage) -> Contents:
         (contents.committed if FILE_NAME in files else contents.uncommitted).append(located)
     if FILE_NAME in names and (itself := _own_folder(storage, names)):
         contents.committed.append(replace(itself, url=storage.url, size=sum(names.values())))
+    if not contents.committed and shard_name(0) in names:
+        raise CheckpointCorruptError(f"{storage.url} holds a checkpoint's shards, but no {FILE_NAME}")
     if not contents.committed and ".metadata" in names and any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
             f"{storage.url} holds a DCP checkpoint. Convert it with `platform checkpoint import`"

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass, field
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from outlast_checkpoint import errors, repository
@@ -27,6 +29,8 @@ T = TypeVar("T")
 
 OTHER_KEEPER_PATIENCE_S = 2.0
 READ_PATIENCE_S = 10.0
+TRUSTED_AGE = timedelta(minutes=5)
+"""An older snapshot may have been left on a node that sat idle while training went on elsewhere."""
 
 
 @dataclass
@@ -132,24 +136,24 @@ class Restore:
             mine = dict(zip(asked, pool.map(self._inventory, asked), strict=True))
         inventories = {keeper: heads for some in group.exchange(mine) for keeper, heads in some.items()}
         in_memory = find_candidates([], inventories)
-
-        listing: dict[str, Any] = {}
-        if group.rank == 0:
-            try:
-                stored = repository.scan(self._storage.impatient() if in_memory else self._storage).committed
-                listing = {"stored": [astuple(checkpoint) for checkpoint in stored]}
-            except Exception as error:
-                listing = {"error": errors.to_json(error)}
-        listing = group.exchange(listing)[0]
+        listing = group.exchange(self._list(in_memory) if group.rank == 0 else None)[0]
         if "error" in listing:
-            return in_memory, errors.from_json(listing["error"])
+            return in_memory[: listing["trusted"]], errors.from_json(listing["error"])
         stored = [Checkpoint(step, tuple(era), *rest) for step, era, *rest in listing["stored"]]
         candidates = find_candidates(stored, inventories)
-        if not candidates and any(inventories.values()):
-            logger.warning(
-                "Starting afresh: storage has no checkpoint, and no snapshot in memory is complete"
-            )
+        if not candidates and (listing["unfinished"] or any(inventories.values())):
+            logger.warning("Starting afresh: %s has only saves that never finished", self._storage.url)
         return candidates, None
+
+    def _list(self, in_memory: list[Candidate]) -> dict[str, Any]:
+        """What storage holds, or else how many of the snapshots in memory may stand in for it."""
+        since = datetime.now(UTC) - TRUSTED_AGE
+        trusted = len([*takewhile(lambda candidate: candidate.checkpoint.created > since, in_memory)])
+        try:
+            stored, unfinished = repository.scan(self._storage.impatient() if trusted else self._storage)
+        except Exception as error:
+            return {"error": errors.to_json(error), "trusted": trusted}
+        return {"stored": [astuple(checkpoint) for checkpoint in stored], "unfinished": len(unfinished)}
 
     def _inventory(self, keeper: str) -> list[dict[str, Any]]:
         patience = READ_PATIENCE_S if keeper == str(self._keeper) else OTHER_KEEPER_PATIENCE_S

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from outlast_checkpoint import (
     StorageDeniedError,
     list_checkpoints,
     manifest,
+    restoring,
     verify,
 )
 from support.checkpoints import (
@@ -173,6 +175,27 @@ def test_when_all_are_damaged_there_is_no_fresh_start(url):
         pytest.raises(CheckpointCorruptError, match=r"(?s)Step 20.*Step 10"),
     ):
         checkpoints.restore(state_of(0))
+
+
+def test_a_lost_manifest_is_no_silent_fresh_start(url, caplog):
+    store(url, 10)
+    folder = folder_of(url, 10)
+    (folder / "manifest.json").unlink()
+    with Checkpointer(url) as checkpoints:
+        assert checkpoints.restore(state_of(0)) is None
+    assert "Starting afresh" in caplog.text
+    with pytest.raises(CheckpointCorruptError, match="but no manifest"):
+        assert_stored(folder, 10)
+
+
+def test_only_a_recent_snapshot_stands_in_for_storage_that_cannot_be_read(url, monkeypatch):
+    Path(url).touch()
+    with Checkpointer(url) as checkpoints:
+        checkpoints.save(1, state_of(1), durable=False).result()
+        assert_restores(checkpoints, 1)
+        monkeypatch.setattr(restoring, "TRUSTED_AGE", timedelta(0))
+        with pytest.raises(StorageDeniedError):
+            checkpoints.restore(state_of(0))
 
 
 def test_a_later_format_is_not_taken_for_damage(url, monkeypatch):

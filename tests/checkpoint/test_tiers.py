@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from outlast_checkpoint import Checkpointer, CheckpointError, CheckpointMismatchError, SaveInterruptedError
-from outlast_checkpoint.keeper.wire import Address, Channel
+from outlast_checkpoint.keeper import save as keeper_save
+from outlast_checkpoint.keeper.wire import TICK_S, Address, Channel
 from support.checkpoints import (
     MIB,
     assert_restores,
@@ -114,10 +115,15 @@ def test_damage_that_one_rank_sees_sends_all_ranks_back(url, start_keeper, join)
 
 @pytest.mark.parametrize("absent", [0, 1])
 @pytest.mark.parametrize("fate", ["trainer leaves", "keeper dies", "keeper freezes"])
-def test_a_snapshot_that_a_rank_never_makes_blocks_nothing(url, start_keeper, join, absent, fate):
-    keepers = [start_keeper("a"), start_keeper("b")]
+def test_a_snapshot_that_a_rank_never_makes_blocks_nothing(
+    url, start_keeper, join, monkeypatch, absent, fate
+):
+    # A survivor's keeper in this process need not wait the full time for a frozen one.
+    in_thread = [fate == "keeper freezes" and rank != absent for rank in (0, 1)]
+    keepers = [start_keeper("a", in_thread=in_thread[0]), start_keeper("b", in_thread=in_thread[1])]
     ranks = join(url, keepers, 1)
     save_on(ranks, 1, durable=False)
+    monkeypatch.setattr(keeper_save, "SUPERSEDED_LIMIT_S", TICK_S)
     survivor, its_keeper = ranks[1 - absent], keepers[1 - absent]
     if fate == "keeper freezes":
         os.kill(keepers[absent].pid, signal.SIGSTOP)
@@ -134,6 +140,15 @@ def test_a_snapshot_that_a_rank_never_makes_blocks_nothing(url, start_keeper, jo
     save_on([survivor], 2)
     assert len(os.listdir(url)) == 1
     assert_stored(url, 2)
+
+
+def test_a_rank_that_saves_alone_is_told_whom_it_waits_for(url, start_keeper, join, caplog, monkeypatch):
+    monkeypatch.setattr(keeper_save, "ARRIVAL_WARNING_S", TICK_S)
+    first, second = join(url, [start_keeper(in_thread=True), start_keeper(in_thread=True)], 1)
+    saved = first.save(1, state_of(1))
+    wait_until(lambda: "waiting for rank 1. Every rank must call save" in caplog.text, "the warning")
+    second.save(1, state_of(1))
+    saved.result(60)
 
 
 def test_a_save_in_flight_outlives_a_change_of_membership(url, start_keeper, join):

@@ -24,6 +24,7 @@ from outlast_checkpoint.manifest import Manifest, block_checksums, shard_name
 if TYPE_CHECKING:
     from outlast_checkpoint.storage import Storage
 
+ARRIVAL_WARNING_S = 15.0
 ARRIVAL_LIMIT_S = 600.0
 """How long after this rank another may call save."""
 SUPERSEDED_LIMIT_S = 3.0
@@ -260,6 +261,9 @@ class Save:
                     if not reply["arrived"]:
                         absent += TICK_S
                         superseded += TICK_S * self._is_superseded()
+                        if absent == ARRIVAL_WARNING_S and phase == "held":
+                            waiting = f"Step {self._step} is waiting for rank {rank}"
+                            self._tell("warning", f"{waiting}. Every rank must call save, not only rank 0")
                         if (
                             absent > ARRIVAL_LIMIT_S
                             or superseded > SUPERSEDED_LIMIT_S
