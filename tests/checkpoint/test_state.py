@@ -114,7 +114,7 @@ def test_plain_values_keep_their_types(carry):
         "numbers": [1, 2**80, -0.0, 1e-320, float("inf"), 2 + 1j, True, None],
         "containers": [(1, (2,)), {3}, frozenset("a"), deque([1], maxlen=4), Counter({5: 2}), range(1, 9, 2)],
         "keys": {1: "a", (2, 3): "b", None: "c", 0.5: "d", "tensor": "e"},
-        "text": ["\ud800", b"\xff\x00", Path("a/b")],
+        "text": ["\ud800", b"\xff\x00", Path("a/b"), torch.__version__],
         "torch": [torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])],
         "numpy": [np.float32(0.1), np.float64(0.1), np.int8(-3), np.bool_(True), np.str_("x")],
         "python_rng": random.Random(0).getstate(),
@@ -148,12 +148,12 @@ def test_random_generators_continue_their_streams(carry):
 
 
 def test_containers_and_arrays_change_in_place(carry):
-    history, counts, array = [9], defaultdict(int), np.zeros(3)
+    history, counts, array, seen = [9], defaultdict(int), np.zeros(3), {9}
     carry(
-        {"extra": {"history": [1, 2], "counts": {"a": 1}, "array": np.ones(3)}},
-        {"extra": {"history": history, "counts": counts, "array": array}},
+        {"extra": {"history": [1, 2], "counts": {"a": 1}, "array": np.ones(3)}, "seen": {1}},
+        {"extra": {"history": history, "counts": counts, "array": array}, "seen": seen},
     )
-    assert (history, counts, array.tolist()) == ([1, 2], {"a": 1}, [1, 1, 1])
+    assert (history, counts, array.tolist(), seen) == ([1, 2], {"a": 1}, [1, 1, 1], {1})
 
 
 def language_model(seed, tied):

@@ -40,7 +40,7 @@ def open_storage(url: Url, storage_options: Mapping[str, Any] | None = None) -> 
 def is_process_local(url: str) -> bool:
     """Whether another process would fail to reach `url`: memory://, or a filesystem registered here."""
     protocol = split_protocol(url)[0]
-    if protocol not in registry:
-        return protocol == "memory"
     installed = known_implementations.get(protocol, {}).get("class", "")
-    return protocol == "memory" or not installed.endswith(registry[protocol].__name__)
+    return protocol == "memory" or (
+        protocol in registry and not installed.endswith(registry[protocol].__name__)
+    )

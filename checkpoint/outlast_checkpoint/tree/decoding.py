@@ -124,6 +124,9 @@ class Plan:
             return live
         if is_mapping:
             return self._mapping(tag, body, live if same_kind else None, path)
+        if tag == "set" and isinstance(live, set) and not self._in_object:
+            self._actions += [live.clear, partial(live.update, self._sequence(tag, body, None, path))]
+            return live
         if is_sequence:
             return self._sequence(tag, body, live if same_kind else None, path)
         if tag in ("array", "scalar"):

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
+from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
@@ -163,6 +164,8 @@ def _collection(value: Any, items: list[Any]) -> Any:
 
 def _leaf(value: Any, path: str) -> Any:
     match value:
+        case str() if not isinstance(value, Enum):  # such as torch.__version__
+            return str(value)
         case bytes() | bytearray():
             return {"bytes": _text(value)}
         case complex():
