@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from outlast_checkpoint import errors
@@ -39,6 +40,8 @@ class Checkpointer:
     max_failures     after this many failed saves in a row, the next `save` raises the last error
     """
 
+    _is_closed = True  # until __init__ has succeeded
+
     def __init__(
         self,
         url: Url,
@@ -61,14 +64,21 @@ class Checkpointer:
         self._layout: tuple[list[Holding], Layout] | None = None
         self._device_copy: DeviceCopy | None = None
         self._handover: threading.Thread | None = None
-        self._has_saved = self._is_closed = False
+        self._has_saved = False
         self._pid = os.getpid()
         try:
             self.group = group
         except BaseException:
             self._attachment.close()
             raise
-        atexit.register(self.close)
+        self._is_closed = False
+        self._at_exit = partial(_close_if_alive, weakref.ref(self))
+        atexit.register(self._at_exit)
+
+    def __del__(self) -> None:
+        # Not in this thread, which may be the one that close would wait for. The interpreter waits at exit.
+        if not self._is_closed and os.getpid() == self._pid:
+            threading.Thread(target=self.close, name="checkpoint-close", daemon=False).start()
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -162,11 +172,11 @@ class Checkpointer:
         self._ledger.raise_if_last_was_lost()
 
     def close(self) -> None:
-        """`wait`, then free the memory. Also called when the interpreter exits."""
+        """`wait`, then free the memory. Also called when this object is dropped or the interpreter exits."""
         if self._is_closed or os.getpid() != self._pid:
             return
         self._is_closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         try:
             self.wait()
         finally:
@@ -266,6 +276,11 @@ class Checkpointer:
         if self._handover:
             self._handover.join()
             self._handover = None
+
+
+def _close_if_alive(reference: "weakref.ref[Checkpointer]") -> None:
+    if checkpointer := reference():
+        checkpointer.close()
 
 
 def _number(name: str, value: Any, least: int) -> int:

@@ -35,6 +35,7 @@ from support.checkpoints import (
     steps_in,
     store,
 )
+from support.waiting import wait_until
 
 
 def test_an_empty_place_has_nothing_to_restore(url):
@@ -273,6 +274,13 @@ def test_closing_leaves_no_process_and_no_memory(url):
     store(url, 1, 2, 3)
     assert set(psutil.Process().children()) <= set(before[0])
     assert len(snapshots_in("self")) <= len(before[1])
+
+
+def test_a_checkpointer_that_is_dropped_finishes_its_save_and_ends_its_keeper(url):
+    others = set(psutil.Process().children())
+    Checkpointer(url).save(1, state_of(1))
+    wait_until(lambda: set(psutil.Process().children()) <= others, "the keeper to end")
+    assert steps_in(url) == [1]
 
 
 def test_the_helpers_import_neither_torch_nor_the_platform(url):
