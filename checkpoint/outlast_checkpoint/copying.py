@@ -48,7 +48,10 @@ def copy_on_cpu(views: list[torch.Tensor], sources: list[torch.Tensor], size: in
 
     remaining = iter(tasks)
     with ThreadPoolExecutor(threads) as pool:
-        helpers = [pool.submit(work) for _ in range(threads - 1)]
+        try:
+            helpers = [pool.submit(work) for _ in range(threads - 1)]
+        except RuntimeError:  # a last save from an atexit handler, when pools take no more work
+            helpers = []
         work()
     for helper in helpers:
         helper.result()

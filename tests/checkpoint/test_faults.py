@@ -24,7 +24,7 @@ from support.checkpoints import MIB, assert_restores, assert_stored, on_each, st
 from support.waiting import wait_until
 
 PROLOGUE = """
-import os, signal, sys, psutil, torch
+import atexit, os, signal, sys, psutil, torch
 from support.checkpoints import state_of
 from outlast_checkpoint import Checkpointer
 checkpoints = Checkpointer(sys.argv[1], keeper=sys.argv[2] or None)
@@ -105,9 +105,12 @@ signal.signal(signal.SIGTERM, lambda *_: None)
 os.killpg(0, signal.SIGTERM)
 checkpoints.save(2, state_of(2))
 assert psutil.Process().children() == keepers
+torch.set_num_threads(2)
+atexit.register(checkpoints.save, 3, state_of(3, 16))  # large enough to be copied by two threads
 """
     assert run_trainer(program, url).returncode == 0
-    assert_stored(url, 2)
+    assert steps_in(url) == [1, 2, 3]
+    assert_stored(url, 3, 16)
 
 
 STAGES = {
