@@ -24,7 +24,7 @@ class Agents:
     def __init__(self, served):
         self.served, self.calls = served, []
         self.signals = {name: asyncio.Queue() for name in served.nodes}
-        self.bad_link = set()
+        self.bad_link, self.wrong_node = set(), None
         self.check = Check("matmul", Status.PASS, "")
         self._groups, self._stopped = {}, {}
 
@@ -51,6 +51,8 @@ class Agents:
                 (group := self._groups.setdefault(arguments[0].port, set())).add(node)
                 while len(group) < arguments[0].world_size:
                     await asyncio.sleep(0)
+                if self.wrong_node in group:
+                    return [asdict(Check.failed("all_reduce", "silent_corruption", "wrong"))]
                 rate = 1 if self.bad_link and self.bad_link <= group else 100
                 return [asdict(Check("all_reduce", Status.PASS, "", {"all_reduce_gbps": Figure(rate)}))]
         return ""
@@ -182,6 +184,15 @@ def test_a_bad_link_is_named_and_takes_neither_node_out(served):
     until(served, lambda: set(states(served).values()) == {"HEALTHY"})
     reasons = [node.reason[:20] for node in served.client.nodes()]
     assert reasons == ["The link to c is bad", "", "The link to a is bad", ""]
+
+
+@pytest.mark.parametrize(("slow", "wrong"), ["ab", "ba", "cd", "da"])
+def test_a_slow_node_does_not_set_the_mark_by_being_tested_most(served, slow, wrong):
+    agents = Agents(served)
+    agents.bad_link, agents.wrong_node = {slow}, wrong
+    served.act(agents.connect)
+    until(served, lambda: "CHECKING" not in states(served).values())
+    assert {node for node, state in states(served).items() if state != "HEALTHY"} == {slow, wrong}
 
 
 def test_a_node_that_joined_alone_is_judged_once_others_have_come(served):

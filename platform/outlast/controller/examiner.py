@@ -166,7 +166,8 @@ class _Survey:
         self._deadline = policy.deadline_for(gpus=has_gpus)
         self._share = thresholds.passing_share(_NETWORK, gpus=has_gpus)
         # A CPU node's rate depends on the hour, so there only what is measured side by side counts.
-        self._pair_rates = [peer[_NETWORK].value for peer in known.peers if has_gpus and _NETWORK in peer]
+        self._peer_rates = [peer[_NETWORK].value for peer in known.peers if has_gpus and _NETWORK in peer]
+        self._best_rates: dict[str, float] = {}
         self._passed: dict[Group, Figure] = {}
         self._complaints: dict[str, Signal] = {}
 
@@ -197,7 +198,7 @@ class _Survey:
             raise
         for group, outcome in zip(groups, outcomes, strict=True):
             if isinstance(outcome, Figure) and len(group) == 2:
-                self._pair_rates.append(outcome.value)
+                self._best_rates |= {id: max(outcome.value, self._best_rates.get(id, 0)) for id in group}
         passed = []
         for group, outcome in zip(groups, outcomes, strict=True):
             if isinstance(outcome, Figure) and self._is_slow(group, outcome):
@@ -215,8 +216,10 @@ class _Survey:
     def _mark(self) -> float:
         if self._pinned is not None:
             return self._pinned
-        # The upper quartile, because suspects are tested more often than others.
-        return self._share * sorted(self._pair_rates)[len(self._pair_rates) * 3 // 4]
+        # One rate for each node, because suspects are tested more often than others. The upper quartile,
+        # because a slow node also holds down the partner that has met no other.
+        rates = sorted([*self._peer_rates, *self._best_rates.values()])
+        return self._share * rates[len(rates) * 3 // 4]
 
     def _is_slow(self, group: Group, rate: Figure) -> bool:
         # Rates are known for pairs. A larger group crosses more switches.
