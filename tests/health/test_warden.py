@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from dataclasses import asdict
+from itertools import permutations
 
 import httpx
 import pytest
@@ -186,8 +187,8 @@ def test_a_bad_link_is_named_and_takes_neither_node_out(served):
     assert reasons == ["The link to c is bad", "", "The link to a is bad", ""]
 
 
-@pytest.mark.parametrize(("slow", "wrong"), ["ab", "ba", "cd", "da"])
-def test_a_slow_node_does_not_set_the_mark_by_being_tested_most(served, slow, wrong):
+@pytest.mark.parametrize(("slow", "wrong"), list(permutations("abcd", 2)))
+def test_a_slow_node_never_sets_the_mark_whatever_the_order_of_the_pairs(served, slow, wrong):
     agents = Agents(served)
     agents.bad_link, agents.wrong_node = {slow}, wrong
     served.act(agents.connect)

@@ -173,6 +173,10 @@ class _Survey:
 
     async def run(self, nodes: list[str]) -> isolation.Diagnosis:
         found = await self._search(nodes)
+        # A node that was in every pair that passed may have held them all to its own pace.
+        pairs = {frozenset(group) for group in self._passed if len(group) == 2}
+        if len(pairs) > 1 and (common := frozenset.intersection(*pairs)):
+            await self._round([tuple(sorted(frozenset.union(*pairs) - common)[:2])])
         # The first pairs may all have been slow, with nothing yet to show it.
         if any(self._is_slow(group, rate) for group, rate in self._passed.items()):
             self._passed.clear()
