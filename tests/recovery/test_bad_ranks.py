@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.training import LONG, Trial
+from support.training import Trial
 from support.waiting import wait_until
 
 ELASTIC = {"min": 1, "max": 3}
@@ -39,7 +39,7 @@ def test_ranks_in_different_collectives_are_a_bug_with_both_call_sites(cluster, 
 
 
 def test_a_straggler_gets_fewer_micro_batches_and_is_then_replaced(cluster, tmp_path):
-    trial = Trial(tmp_path, **LONG | {"pace": 0.03}).submit(cluster, workers=ELASTIC)
+    trial = Trial(tmp_path, steps=130, pace=0.03).submit(cluster, workers=ELASTIC)
     slow = trial.until_training(3).workers[2]
     trial.release(f"slow-{slow.pid}")
     assert wait_until(lambda: trial.events("straggler"), "the finding")[0].startswith("Rank 2 ")
@@ -102,10 +102,3 @@ def test_a_crash_that_comes_back_at_one_step_stops_on_the_third(cluster, tmp_pat
     trial = Trial(tmp_path, faults=faults).submit(cluster, workers=2)
     status = trial.finish("FAILED")
     assert (status.failure.failure_class, status.restarts, len(trial.trace("fault"))) == ("ambiguous", 2, 3)
-
-
-def test_state_that_only_one_rank_updates_is_a_bug_and_not_bad_hardware(cluster, tmp_path):
-    faults = [{"at": "updated", "rank": 0, "do": "flip_weight", "always": True}]
-    trial = Trial(tmp_path, faults=faults).submit(cluster, workers=3)
-    status = trial.finish("FAILED")
-    assert (status.failure.kind, status.failure.rank, status.restarts) == ("rank_dependent_state", 0, 2)

@@ -82,7 +82,7 @@ def test_a_job_below_its_minimum_waits_says_why_and_loses_nothing(cluster, tmp_p
 
 
 def test_sharded_state_outlives_its_node_before_anything_is_in_storage(cluster, tmp_path):
-    trial = Trial(tmp_path, **LONG | {"steps": 120}, sharded=True).submit(cluster, workers=ELASTIC)
+    trial = Trial(tmp_path, **LONG, sharded=True).submit(cluster, workers=ELASTIC)
     wait_until(lambda: len(trial.trace("step")) >= 3 * 6, "a few steps")
     status = trial.until_training(3)
     assert list_checkpoints(status.checkpoint_path) == []

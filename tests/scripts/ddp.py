@@ -3,12 +3,11 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from faults import OUT, PLAN, strike, trace
+from faults import OUT, PLAN, dawdle, strike, trace
 
 alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
 dist.init_process_group("gloo", **alone)
@@ -36,8 +35,7 @@ for step in range(first, PLAN.get("steps", 18)):
     if rank == 0 and step % 4 == 3:
         torch.save((step + 1, model.state_dict()), saved.with_suffix(".new"))
         saved.with_suffix(".new").replace(saved)
-    if not (OUT / "hurry").exists():
-        time.sleep(PLAN.get("pace", 0))
+    dawdle(step)
 
 if rank == 0:
     torch.save(model.state_dict(), OUT / "final.pt")

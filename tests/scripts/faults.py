@@ -15,6 +15,12 @@ def trace(event, **fields):
         file.write(json.dumps({"event": event, "pid": os.getpid(), "time": time.time(), **fields}) + "\n")
 
 
+def dawdle(step):
+    if "pace" in PLAN and not (OUT / "hurry").exists():
+        is_slow = (OUT / f"slow-{os.getpid()}").exists()
+        time.sleep(PLAN["pace"] * (4 if is_slow else 1) * max(1, (60 / (PLAN["steps"] - step)) ** 1.5))
+
+
 def due(place, step, rank):
     """The planned faults for this place. Each fires once in the whole job, unless it says `always`."""
     for number, fault in enumerate(PLAN.get("faults", [])):

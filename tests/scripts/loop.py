@@ -1,11 +1,10 @@
 """All that makes recovery hard: dropout, BatchNorm, clipping, a scheduler, a short batch."""
 
-import os
 import time
 
 import torch
 import torch.distributed as dist
-from faults import OUT, PLAN, due, strike, trace
+from faults import OUT, PLAN, dawdle, due, strike, trace
 from torch import nn
 
 import outlast
@@ -58,10 +57,16 @@ strike("start", None, run.rank)
 norm = nn.Identity() if PLAN.get("sharded") else nn.BatchNorm1d(32)
 model = nn.Sequential(nn.Linear(8, 32), norm, nn.Tanh(), nn.Dropout(0.2), nn.Linear(32, 2)).to(DTYPE)
 if PLAN.get("sharded"):
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    mesh = None
+    if replicas := PLAN.get("replicas"):
+        mesh = init_device_mesh(
+            "cpu", (replicas, run.world_size // replicas), mesh_dim_names=("replica", "shard")
+        )
     for module in (model[0], model[4], model):
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 counters = {"bodies": 0}
@@ -103,8 +108,7 @@ for step in steps:
         step.metric("world", run.world_size)
         for sample in indices.tolist():
             step.metric(f"sample {sample}", 1, "sum")
-        if "pace" in PLAN and not (OUT / "hurry").exists():
-            time.sleep(PLAN["pace"] * (4 if (OUT / f"slow-{os.getpid()}").exists() else 1))
+        dawdle(index)
     strike("optimizer", index, run.rank)
     nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     optimizer.step()

@@ -25,8 +25,8 @@ _CHANGES_THE_RESULT = (
     "break_at",
 )
 
-LONG = {"steps": 400, "pace": 0.1}
-"""Lasts until the test has done what it wants from outside, and hurries from then on."""
+LONG = {"steps": 90, "pace": 0.05}
+"""Slows as it nears its end, until the test has done what it wants from outside and tells it to hurry."""
 
 
 class Trial:

@@ -8,8 +8,8 @@ from support.training import Trial
 
 @pytest.mark.parametrize(
     ("ranks", "plan"),
-    [(2, {}), (5, {"exact": True, "dtype": "float32", "autocast": True})],
-    ids=["rounding", "exact"],
+    [(4, {"sharded": True, "replicas": 2}), (3, {"exact": True, "dtype": "float32", "autocast": True})],
+    ids=["hybrid sharded", "exact"],
 )
 def test_torchrun_gives_the_model_of_one_process(tmp_path, ranks, plan):
     trial = Trial(tmp_path, **plan)

@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from outlast.background import Background
 from outlast.contract import Assignment, LogLines
 from outlast.failures import explain
 from outlast.supervisor import environment
@@ -56,8 +57,8 @@ class Fleet:
         self._workers: dict[Slot, Any] = {}
         self._heard_at: dict[Slot, float] = {}
         self._store: tuple[Slot, int] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._crash: BaseException | None = None
+        self._crashes: list[BaseException] = []
+        self._background = Background(self._crashes.append)
         self.silent_nodes: set[str] = set()
 
     @property
@@ -68,11 +69,11 @@ class Fleet:
         match action:
             case Open(slot):
                 self._workers[slot] = self._create_worker(slot)
-                self._keep(self._serve(slot, self._workers[slot]))
+                self._background.start(self._serve(slot, self._workers[slot]))
             case Close(slot, flush_s):
-                self._keep(self._close(slot, flush_s))
+                self._background.start(self._close(slot, flush_s))
             case Form():
-                self._keep(self._form(action))
+                self._background.start(self._form(action))
             case WarmUp(trainer):
                 self._warm_up(trainer)
             case Order(trainer, order):
@@ -82,8 +83,8 @@ class Fleet:
 
     def check_heartbeats(self, now: float, own_delay_s: float) -> None:
         """`own_delay_s` is how long this process was not running, and so could not have heard anything."""
-        if self._crash:
-            raise self._crash
+        if self._crashes:
+            raise self._crashes[0]
         for slot in list(self._heard_at):
             self._heard_at[slot] += own_delay_s
             if (silent_s := now - self._heard_at[slot]) > SILENCE_S:
@@ -214,16 +215,6 @@ class Fleet:
                 self._settings, keeper=keeper, restore_before=restore_before
             ).encode()
         return environments
-
-    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled():
-                self._crash = self._crash or task.exception()
-
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(done)
 
 
 def _keepers(slots: list[Slot]) -> list[str]:

@@ -4,13 +4,13 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from outlast import contract
+from outlast.background import Background
 from outlast.health import bind_to_gpus
 from outlast.launch import Process, Template
 from outlast.trainer.messages import Message
@@ -32,7 +32,10 @@ class Worker:
         self._lease_s = LEASE_S
         self._attendant: Attendant | None = None
         self._store: Process | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._background = Background(
+            lambda error: self._outbox.put(None, Trouble("worker_lost", repr(error)))
+        )
+        self._is_watching = False
 
     def __repr__(self) -> str:
         return self._label
@@ -95,8 +98,9 @@ class Worker:
 
     async def poll(self) -> list[Item]:
         """The heartbeat, the lease's renewal, and the news."""
-        if not self._tasks:
-            self._keep(self._watch())
+        if not self._is_watching:
+            self._is_watching = True
+            self._background.start(self._watch())
         if self._attendant:
             self._attendant.resume_output()
         return await self._outbox.collect()
@@ -129,7 +133,7 @@ class Worker:
 
     async def spawn(self, trainer: int, env: dict[str, str]) -> None:
         self._attendant = Attendant(trainer, self._outbox)
-        self._keep(self._attendant.attend(self._template, env))
+        self._background.start(self._attendant.attend(self._template, env))
 
     async def order(self, trainer: int, order: Message) -> None:
         if self._attendant and self._attendant.trainer == trainer:
@@ -151,13 +155,3 @@ class Worker:
             mark.unlink(missing_ok=True)
         self._outbox.hurry()
         return await self._outbox.collect()
-
-    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                self._outbox.put(None, Trouble("worker_lost", repr(error)))
-
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(done)
