@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from outlast.cluster.home import Home
-from support.cluster import Cluster
+from support.cluster import Cluster, agents_of
 from support.waiting import wait_until
 
 # Borrows only the platform's way of keeping Ray on loopback and away from cloud metadata.
@@ -67,8 +67,6 @@ def test_jobs_outlive_the_controllers_daemon_and_down_leaves_only_ray(their_ray,
     assert job.status().workers == [worker]
 
     assert cluster.json("down")["cancelled"] == [job.id]
-    raylet = psutil.Process(first["nodes"][0]["pid"])
-    wait_until(
-        lambda: not any("NodeAgent" in child.name() for child in raylet.children()), "the agent to end"
-    )
+    wait_until(lambda: not agents_of(first["nodes"][0]["pid"]), "the agent to end")
+    assert psutil.pid_exists(first["nodes"][0]["pid"])
     assert ray.is_running() and not psutil.pid_exists(worker.pid)

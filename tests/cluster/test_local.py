@@ -14,7 +14,7 @@ import pytest
 
 from outlast.cluster.daemon import divide
 from outlast.cluster.home import Home
-from support.cluster import Cluster
+from support.cluster import Cluster, agents_of
 from support.waiting import wait_until
 
 
@@ -142,7 +142,7 @@ def test_a_job_waits_for_what_other_users_of_ray_hold(cluster, waiter):
 
 def test_a_frozen_node_is_lost_until_it_answers_again(cluster):
     node = healthy(cluster)[0]
-    (agent,) = [child for child in psutil.Process(node.pid).children() if "NodeAgent" in child.name()]
+    (agent,) = agents_of(node.pid)
     agent.suspend()
     try:
         wait_until(lambda: state_of(cluster, node) == "LOST", "the node to be lost")

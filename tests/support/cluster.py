@@ -15,6 +15,12 @@ from outlast.client import Client
 from outlast.cluster.home import Home
 
 
+def agents_of(raylet_pid):
+    """`process_iter` passes over a process that ends while it looks, as Ray's idle workers do."""
+    children = (each for each in psutil.process_iter(["ppid", "name"]) if each.info["ppid"] == raylet_pid)
+    return [child for child in children if "NodeAgent" in child.info["name"]]
+
+
 class Cluster:
     """With `nodes=0` nothing is started until a command needs it. `env` reaches every process."""
 
