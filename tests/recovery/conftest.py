@@ -1,6 +1,7 @@
 import pytest
 
 from support.cluster import Cluster
+from support.waiting import wait_until
 
 
 @pytest.fixture(scope="package")
@@ -16,8 +17,14 @@ def cluster(_three_nodes):
     for job in _three_nodes.client.jobs():
         if not job.state.is_final:
             _three_nodes.run("cancel", job.id)
-    for node in _three_nodes.client.nodes():
-        if node.state == "QUARANTINED":
-            _three_nodes.run("node", "release", node.id)
-    if sum(node.state == "HEALTHY" for node in _three_nodes.client.nodes()) < 3:
+
+    def is_whole():
+        nodes = _three_nodes.client.nodes()
+        for node in nodes:
+            if node.state == "QUARANTINED":
+                _three_nodes.run("node", "release", node.id)
+        if sum(node.state == "HEALTHY" for node in nodes) == 3:
+            return True
         _three_nodes.run("up", "--nodes", 3)
+
+    wait_until(is_whole, "three healthy nodes")

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
+from outlast.background import Background
 from outlast.cluster.home import Home
 from outlast.contract import NodeFinding
 from outlast.controller import fleet, standing
@@ -51,8 +52,8 @@ class Warden:
         self._examiner: Examiner | None = None
         self._on_change: Callable[[], None] = lambda: None
         self._examinations: dict[str, _Examination] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._crash: BaseException | None = None
+        self._crashes: list[BaseException] = []
+        self._background = Background(self._crashes.append)
         self._read_policy()
         for record in self.records.values():
             if record.incident and record.incident.repair == "running":
@@ -76,7 +77,7 @@ class Warden:
         node.identity, node.standing = identity, (NodeState.CHECKING, "It has joined.", False)
         self.records.setdefault(identity, NodeRecord(identity=identity)).address = node.ray.address
         if self._examiner:
-            self._spawn(self._listen(node))
+            self._background.start(self._listen(node))
 
     def hear_job(self, job: str, restarts: int, findings: Iterable[NodeFinding], now: float) -> None:
         for finding in findings:
@@ -117,8 +118,8 @@ class Warden:
 
     def review(self, now: float, *, jobs_wait: bool) -> None:
         """Bring every node's standing up to date, and start what is due. Called before each scheduling."""
-        if self._crash:
-            raise self._crash
+        if self._crashes:
+            raise self._crashes[0]
         self._read_policy()
         nodes = [node for node in self._nodes().values() if node.identity and not fleet.is_lost(node)]
         occupied = self._occupied()
@@ -137,7 +138,9 @@ class Warden:
                 remediation.climb(self.records[identity], rung, now)
                 self._store.save_node(self.records[identity])
                 if rung in remediation.REPAIRS:
-                    self._spawn(self._repair(self.records[identity], by_identity.get(identity), rung))
+                    self._background.start(
+                        self._repair(self.records[identity], by_identity.get(identity), rung)
+                    )
         for node in nodes:
             self._review_node(node, self.records[node.identity], now, node.identity in occupied, jobs_wait)
 
@@ -170,7 +173,7 @@ class Warden:
             examination and examination.occasion is Occasion.IDLE and jobs_wait and not examination.called_off
         ):
             examination.called_off = True
-            self._spawn(self._tell(node, "stop_checks"))
+            self._background.start(self._tell(node, "stop_checks"))
         if examination and examination.closes:
             checking = f"{examination.occasion.value}, so it is being checked."
         elif due in (Occasion.JOINED, Occasion.STALE) or (id not in record.raylets and not record.incident):
@@ -190,7 +193,7 @@ class Warden:
         with_others = (
             depth is Depth.FULL and not occupied and (has_gpus or occasion is not Occasion.SUSPECTED)
         )
-        self._spawn(self._examine(node, record, depth, with_others, node.asked))
+        self._background.start(self._examine(node, record, depth, with_others, node.asked))
         self._examinations[node.ray.id] = _Examination(occasion, closes)
         return self._examinations[node.ray.id]
 
@@ -240,7 +243,7 @@ class Warden:
             ):
                 remediation.close(record, now, "It passed preflight, and its fault is taken to be over.")
                 if incident.rung is Remedy.REPLACE and self._uses_kubernetes():
-                    self._spawn(self._unmark(record))
+                    self._background.start(self._unmark(record))
             if asked == "release" and record.incident is None and record.hold:
                 record.hold = None
                 record.log(now, "released", "Released by request.")
@@ -362,13 +365,3 @@ class Warden:
                 self.policy = load_policy(file)
             except SpecError as error:
                 log.error("The fleet's settings stay as they were.\n%s", error)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled():
-                self._crash = self._crash or task.exception()
-
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(done)

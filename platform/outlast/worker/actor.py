@@ -57,8 +57,8 @@ class Worker:
         )
         cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         # Trainers descend from the template, and the keeper from this process.
-        for pid in (self._template.pid or 0, 0):
-            bind_to_gpus(gpus, pid=pid, at_least=cpus)
+        for pid in filter(None, (self._template.pid, os.getpid())):
+            await asyncio.to_thread(bind_to_gpus, gpus, pid=pid, at_least=cpus)
         self._start_keeper()
         return Facts(self._host, gpus, self._keeper.address, str(workdir), self._template.cold_reason)
 
