@@ -69,10 +69,7 @@ class LogLines(BaseModel):
     """None for a trainer that has no rank yet."""
     lines: list[str]
     traceback: bool = False
-    """An uncaught exception's: `platform logs` shows it, and the live view leaves it to the job's last screen..
-
-    
-    """
+    """An uncaught exception's. `platform logs` shows it; the live view leaves it to the last screen."""
 
 
 class Report(BaseModel):
