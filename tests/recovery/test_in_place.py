@@ -51,11 +51,12 @@ def test_a_survivor_with_a_leader_hook_takes_over_from_rank_0(cluster, tmp_path)
     assert len(leaders) == 18
 
 
-@pytest.mark.parametrize("second", ["forward", "connect", "regroup", "state transfer"])
-def test_a_second_kill_during_recovery(cluster, tmp_path, second):
-    faults = [{"at": "forward", "step": 4, "rank": 2}, {"at": second, "step": 4, "rank": 1}]
-    if second != "forward":
-        faults[1]["after"] = 0
+def test_a_second_kill_at_once_or_in_any_phase_of_the_recovery(cluster, tmp_path):
+    faults = []
+    for step, second in [(2, "forward"), (6, "connect"), (10, "regroup"), (14, "state transfer")]:
+        after_the_first = {} if second == "forward" else {"after": len(faults)}
+        faults.append({"at": "forward", "step": step, "rank": 2})
+        faults.append({"at": second, "step": step, "rank": 1, **after_the_first})
     trial = Trial(tmp_path, **EXACT, faults=faults).submit(cluster, workers=3)
     trial.finish()
     trial.assert_undisturbed()
