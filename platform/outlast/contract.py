@@ -8,6 +8,8 @@ reverse, so training goes on while the controller is away. A call from an old ep
     POST /internal/jobs/{job}/{epoch}/report       Report -> Directive
 """
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from outlast.records import Event, Progress
@@ -18,6 +20,9 @@ TOKEN_VARIABLE = "OUTLAST_SUPERVISOR_TOKEN"
 RAY_ADDRESS_VARIABLE = "OUTLAST_RAY_ADDRESS"
 """Ray's own job runner guesses the address, and guesses wrong on a machine with two clusters."""
 RAY_NAMESPACE = "outlast"
+
+Rest = Literal["backoff", "capacity"]
+"""Why a job has no use for the slots that it has: it waits out a backoff, or they are too few."""
 
 
 def agent_name(node: str) -> str:
@@ -47,6 +52,8 @@ class Directive(BaseModel):
     """Nodes once granted to this job that are known to be gone."""
     node_faults: dict[str, NodeFinding] = {}
     """Fatal hardware signals on this job's nodes, by node. They outrank the text of a log."""
+    preempt: bool = False
+    """All slots have been taken on purpose, so none is worth waiting for. Store the state, and leave them."""
     cancel: bool = False
 
 
@@ -72,6 +79,16 @@ class LogLines(BaseModel):
     """An uncaught exception's. `platform logs` shows it; the live view leaves it to the last screen."""
 
 
+class StepRecord(BaseModel):
+    time: float
+    step: int
+    """Steps completed."""
+    loss: float | None
+    """None when it is not finite."""
+    step_seconds: float
+    world_size: int
+
+
 class Report(BaseModel):
     sequence: int
     """Counts from 1 in each epoch. A report sent again after a lost reply is applied once."""
@@ -79,6 +96,9 @@ class Report(BaseModel):
     """A final state is reported only after every process of the job has ended."""
     events: list[Event] = []
     logs: list[LogLines] = []
+    steps: list[StepRecord] = []
+    """Since the last report. A loop that takes more than about four steps a second is sampled."""
+    rest: Rest | None = None
     held: dict[str, int] = {}
     """Workers that exist on each node. Capacity taken from a job is free once it is gone from here."""
     silent_nodes: list[str] = []

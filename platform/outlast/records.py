@@ -45,6 +45,8 @@ class Event(BaseModel):
     time: float
     type: str
     message: str
+    failure: Failure | None = None
+    """The verdict, on an event about a failure."""
 
 
 class TimeSpent(BaseModel):
@@ -69,16 +71,21 @@ class Progress(BaseModel):
     state: JobState = JobState.QUEUED
     reason: str = ""
     """Why the job is waiting, when it is."""
+    next_attempt_at: float | None = None
+    """Set while the job backs off."""
     world_size: int = 0
     workers: list[WorkerInfo] = []
     step: int | None = None
     """Steps completed. None for a script that reports no steps."""
     total_steps: int | None = None
     step_seconds: float | None = None
+    rank_step_seconds: list[float] = []
+    """How long each rank computed in the last step, without its wait for the others."""
     loss: float | None = None
     metrics: dict[str, float] = {}
     checkpoint_step: int | None = None
     """The newest checkpoint that has reached storage."""
+    checkpoint_at: float | None = None
     restarts: int = 0
     time_spent: TimeSpent = TimeSpent()
     failure: Failure | None = None

@@ -71,7 +71,7 @@ def _describe(path: Path, as_json: bool) -> None:
     if as_json:
         # Values under env may be secrets, and `run` may begin with some.
         shown = {"run": spec.argv, "env": sorted(spec.env), "code_bytes": size}
-        print_json(spec.model_dump(mode="json") | shown)
+        print_json(spec.model_dump(mode="json", exclude={"webhook"}) | shown)
         return
     fewest, most = spec.workers.min, spec.workers.max
     say(f"{spec.name} is ready to submit. Nothing was started.")

@@ -133,6 +133,8 @@ class Loop:
                 await self._act(job, action, how)
         if run.epoch == epoch:
             silence.pop(run.id, None)
+            if run.progress.state is JobState.CANCELLED:
+                await self._ray.stop_supervisor(run.id, epoch)
 
     async def _act(self, job: Job, action: Action, how: str) -> None:
         run, jobs, epoch = job.run, self._controller.jobs, job.run.epoch

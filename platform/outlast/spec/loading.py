@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -34,6 +35,9 @@ _NAMES_ELSEWHERE = {
         "checkpoint.path": "dir directory url storage_path",
         "checkpoint.every": "interval frequency",
         "retry.max": "max_retries max_restarts max_failures",
+        "schedule.timezone": "tz time_zone zone",
+        "timeout": "time_limit walltime max_runtime",
+        "webhook": "notify webhooks",
     }.items()
     for other in others.split()
 }
@@ -147,8 +151,9 @@ def _keys_of(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     for name, field in model.model_fields.items():
         if field.examples:
             keys[prefix + name] = field
-            if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-                keys |= _keys_of(field.annotation, f"{prefix}{name}.")
+            for kind in (field.annotation, *get_args(field.annotation)):
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    keys |= _keys_of(kind, f"{prefix}{name}.")
     return keys
 
 

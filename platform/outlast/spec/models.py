@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     field_validator,
@@ -22,11 +20,11 @@ from outlast.spec.command import format_workers, parse_command
 from outlast.spec.environment import parse_env, parse_requirements
 from outlast.spec.errors import InvalidKey
 from outlast.spec.quantities import parse_duration, parse_size
+from outlast.spec.schedule import ScheduleSpec
+from outlast.spec.section import PositiveSeconds, Seconds, Section, Webhook
 
 MAX_WORKERS = 100_000
 MAX_NAME_CHARACTERS = 63
-
-Seconds = Annotated[float, BeforeValidator(parse_duration)]
 
 
 def _is_word(value: object, word: str) -> bool:
@@ -50,28 +48,7 @@ def _path_or_url(value: object, info: ValidationInfo) -> str:
     return _absolute(value, info)
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, hide_input_in_errors=True, allow_inf_nan=False, defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_loose_forms(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            # A key with nothing after it, as when its lines are commented out, takes its default.
-            given = {
-                key: value for key, value in given.items() if value is not None or key not in cls.model_fields
-            }
-        return given if isinstance(given, cls) else cls._expand(given)
-
-    @classmethod
-    def _expand(cls, given: Any) -> Any:
-        """The mapping that a short form stands for."""
-        return given
-
-
-class Workers(_Section):
+class Workers(Section):
     min: int = Field(ge=1, le=MAX_WORKERS, examples=["2"])
     max: int = Field(ge=1, le=MAX_WORKERS, examples=["8"])
 
@@ -97,7 +74,7 @@ class Workers(_Section):
         return self
 
 
-class Resources(_Section):
+class Resources(Section):
     """What each worker needs."""
 
     cpu: float = Field(default=1.0, ge=0.001, examples=["4"])
@@ -115,7 +92,7 @@ class Resources(_Section):
         return int(float(str(given)))
 
 
-class Interval(_Section):
+class Interval(Section):
     """So much time or so many steps; exactly one of the two is set."""
 
     every_seconds: float | None = Field(default=None, gt=0)
@@ -140,7 +117,7 @@ class Interval(_Section):
         )
 
 
-class CheckpointSpec(_Section):
+class CheckpointSpec(Section):
     path: str | None = Field(default=None, examples=["s3://bucket/runs"])
     """An absolute path or a URL; None for the cluster's own folder."""
     every: Interval = Field(default="10m", validate_default=True, examples=["10m"])
@@ -164,18 +141,19 @@ class CheckpointSpec(_Section):
         return "latest" if word == "latest" else _path_or_url(given, info)
 
 
-class RetrySpec(_Section):
+class RetrySpec(Section):
     max: int = Field(default=20, ge=0, examples=["20"])
     backoff: Seconds = Field(default=5.0, examples=["5s"])
 
 
-class JobSpec(_Section):
+class JobSpec(Section):
     """A training job. See docs/spec.md for each key."""
 
     name: str = Field(examples=["my-job"])
     run: str | list[str] = Field(examples=["python train.py"])
     workdir: Path = Field(default=".", validate_default=True, examples=["."])
     workers: Workers = Field(default=None, validate_default=True, examples=["{min: 2, max: 8}"])
+    tensor_parallel: int = Field(default=1, ge=1, le=MAX_WORKERS, examples=["4"])
     spares: int = Field(default=0, ge=0, le=MAX_WORKERS, examples=["1"])
     resources: Resources = Field(default_factory=Resources, examples=["{cpu: 4, gpu: 1}"])
     env: dict[str, str] = Field(default={}, validate_default=True, repr=False, examples=["{NAME: value}"])
@@ -187,7 +165,9 @@ class JobSpec(_Section):
     retry: RetrySpec = Field(default_factory=RetrySpec, examples=["{max: 20, backoff: 5s}"])
     hang_timeout: float | Literal["auto"] = Field(default="auto", examples=["10m"])
     priority: int = Field(default=0, ge=-(10**9), le=10**9, examples=["10"])
-    schedule: None = Field(default=None, exclude=True, repr=False)
+    schedule: ScheduleSpec | None = Field(default=None, examples=['"0 2 * * *"'])
+    timeout: PositiveSeconds | None = Field(default=None, examples=["12h"])
+    webhook: Webhook | None = Field(default=None, repr=False, examples=["https://example.com/hook"])
 
     @property
     def argv(self) -> list[str]:
@@ -257,6 +237,16 @@ class JobSpec(_Section):
                 )
         return workers
 
+    @field_validator("tensor_parallel")
+    @classmethod
+    def _fit_a_replica(cls, degree: int, info: ValidationInfo) -> int:
+        if "workers" in info.data and degree > (most := info.data["workers"].max):
+            raise ValueError(
+                f"is {degree}, but the job has at most {most} worker{'s' * (most != 1)}. "
+                f"Write `workers: {{min: {degree - 1}, max: {degree}}}` or more."
+            )
+        return degree
+
     @field_validator("env", mode="before")
     @classmethod
     def _read_env(cls, given: object, info: ValidationInfo) -> dict[str, str]:
@@ -276,10 +266,3 @@ class JobSpec(_Section):
             if seconds := parse_duration(given):
                 return seconds
         raise ValueError(f"{given!r} is not a duration above zero. Write one like `10m`, or `auto`.")
-
-    @field_validator("schedule", mode="before")
-    @classmethod
-    def _refuse_schedule(cls, given: object) -> None:
-        raise ValueError(
-            "scheduled jobs are not built yet. Remove this key, and run `platform submit` from cron."
-        )

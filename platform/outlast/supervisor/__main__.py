@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 
 # Ray would hold back a broken connection to a worker for a second, hoping to learn why it broke.
 os.environ.setdefault("RAY_timeout_ms_task_wait_for_death_info", "0")
@@ -15,4 +16,7 @@ try:
     outcome = asyncio.run(supervise(sys.argv[1], int(sys.argv[2])))
 except Superseded:
     sys.exit("The controller has ended this supervisor's epoch.")
+if outcome is JobState.CANCELLED:
+    # Ray's dashboard reads STOPPED only for a job that was stopped through Ray, as the controller now does.
+    time.sleep(3)
 sys.exit(outcome is JobState.FAILED)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from outlast.contract import Directive
+from outlast.contract import Directive, Rest
 from outlast.failures import PROGRESS_WITHOUT_STEPS_S, FailureClass, Stop, Verdict, verdict_for
 from outlast.records import JobState
 from outlast.supervisor.discipline import Discipline
@@ -12,6 +12,7 @@ from outlast.supervisor.hangs import find_stuck
 from outlast.supervisor.incidents import Incident, Suspicion, blame, diagnose, is_conclusive
 from outlast.supervisor.journal import Journal
 from outlast.supervisor.narrator import Narrator
+from outlast.supervisor.rest import rest
 from outlast.supervisor.roster import Action, Roster, Slot, Trainer
 from outlast.trainer import messages as said
 from outlast.trainer.link import PULSE_S, STACK_SIGNAL
@@ -250,6 +251,7 @@ class Coordinator:
             self._end(JobState.SUCCEEDED, now)
         if self.outcome is None:
             group.min_workers, group.max_workers = self._directive.min_workers, self._directive.max_workers
+            group.is_preempted = self._directive.preempt
             roster.follow_grant(self._directive.slots, now)
             if self._suspicion is None:
                 group.advance(now)
@@ -257,10 +259,14 @@ class Coordinator:
                 self._witnesses = set()
                 if not self.journal.reports_steps and now - group.launched_at > PROGRESS_WITHOUT_STEPS_S:
                     self.journal.history = self.journal.history.after_progress()
-            self.narrator.update(self._directive.shortfall, now)
+            self.narrator.update(self._directive, now)
         self._release_slots(now)
         actions, roster.actions = roster.actions, []
         return actions
+
+    def rest(self, now: float) -> Rest | None:
+        is_short = bool(self._directive.shortfall)
+        return None if self.outcome else rest(self.group, self.journal.progress, is_short=is_short, now=now)
 
     def _has_succeeded(self) -> bool:
         members = self.roster.members

@@ -96,6 +96,7 @@ class Fleet:
         spec = self._assignment.spec
         options: dict[str, Any] = {"runtime_env": {"pip": spec.pip}} if spec.pip else {}
         return self._worker_class.options(
+            name=f"{self._assignment.job_id} slot {slot.id} (epoch {self._settings.epoch})",
             num_cpus=spec.resources.cpu,
             num_gpus=self._assignment.gpus_per_worker,
             memory=spec.resources.memory,

@@ -46,6 +46,7 @@ class Group:
         self.generation = 0
         self.purpose: Purpose = "train"
         self.min_workers = self.max_workers = 1
+        self.is_preempted = False
         self.useful_workers: int | None = None
         self.loop: Ready | None = None
         """What this launch's script has said of itself. None for one that does not use the loop."""
@@ -104,6 +105,8 @@ class Group:
             self._resume(now)
         elif self.phase is Phase.RUNNING and not any(member.finished for member in members):
             self._adapt(now)
+        elif self.phase is Phase.RUNNING and self.is_preempted and self._has_outstayed_notice(now):
+            self.stop(now)
         if self.phase is Phase.DOWN:
             self._launch(now)
         self._warm_up_newcomers(now)
@@ -118,6 +121,10 @@ class Group:
         self.damaged = False
         self._enter(Phase.DOWN, now)
 
+    def _has_outstayed_notice(self, now: float) -> bool:
+        """What a script does after its loop cannot be paused. It is run again, into an empty loop."""
+        return all(now - (member.leaving_since or now) > NOTICE_S for member in self._roster.members)
+
     def _enter(self, phase: Phase, now: float) -> None:
         if phase is not self.phase:
             self.phase, self.phase_since = phase, now
@@ -127,7 +134,8 @@ class Group:
         slots = [slot for slot in roster.staying if slot.facts]
         if now < self.not_before or any(roster.trainers) or len(slots) < self.fewest:
             return
-        if self.generation == 0 and len(slots) < self.most and roster.is_opening(now, GATHER_S):
+        is_fresh_grant = all(slot.opened_at >= self.phase_since for slot in slots)
+        if is_fresh_grant and len(slots) < self.most and roster.is_opening(now, GATHER_S):
             return
         slots = self._enough(
             slots, [slot for slot in slots if roster.is_trusted(slot, now, free_disturbances=1)]
@@ -245,7 +253,7 @@ class Group:
                 return
             successors = staying
         if len(successors) < self.fewest and len(roster.staying) < self.fewest:
-            if waited_s > CAPACITY_PATIENCE_S:
+            if waited_s > CAPACITY_PATIENCE_S or self.is_preempted:
                 self._form("hand_over", members, now)
             return
         for member in members:

@@ -8,21 +8,26 @@ from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
+from outlast.contract import StepRecord
 from outlast.failures import FailureClass, FailureHistory, Retry, Stop, Verdict, decide
-from outlast.records import Failure, Progress
+from outlast.records import Event, Failure, Progress
 from outlast.supervisor.roster import Trainer
 from outlast.trainer.messages import Stepped
 
 Column = Literal["productive", "queued", "starting", "detecting", "recovering", "redone", "checkpoint_stall"]
 
 _REMEMBERED_STEPS = 1000
+_UNSENT_STEPS = 10_000
 
 
 class Journal:
     def __init__(self, progress: Progress, now: float, *, max_retries: int, backoff_s: float) -> None:
         self.progress = progress
-        self.events: list[tuple[float, str, str]] = []
-        """The time, type and message of each that has not been sent yet."""
+        self.events: list[Event] = []
+        self.steps: deque[StepRecord] = deque(maxlen=_UNSENT_STEPS)
+        """Those that have not been sent yet. Their times, like the events', are on the caller's clock."""
+        self.next_attempt_at: float | None = None
+        self.checkpoint_at: float | None = None
         self.history = FailureHistory()
         self.reports_steps = progress.step is not None
         self.storage_worked = progress.checkpoint_step is not None
@@ -44,8 +49,8 @@ class Journal:
     def longest_step_s(self) -> float:
         return max(self._step_seconds, default=0.0)
 
-    def note(self, now: float, type: str, message: str) -> None:
-        self.events.append((now, type, message))
+    def note(self, now: float, type: str, message: str, failure: Failure | None = None) -> None:
+        self.events.append(Event(time=now, type=type, message=message, failure=failure))
 
     def charge(self, column: Column, until: float) -> None:
         if until > self._accounted_until:
@@ -58,8 +63,11 @@ class Journal:
             self.charge(self.column, now)
             self.column = column
 
-    def as_of(self, now: float) -> Progress:
+    def as_of(self, now: float, to_wall_clock: float = 0.0) -> Progress:
         progress = self.progress.model_copy(deep=True)
+        progress.next_attempt_at = self.next_attempt_at and self.next_attempt_at + to_wall_clock
+        if self.checkpoint_at is not None:
+            progress.checkpoint_at = self.checkpoint_at + to_wall_clock
         spent = progress.time_spent
         setattr(spent, self.column, getattr(spent, self.column) + max(0.0, now - self._accounted_until))
         return progress
@@ -87,6 +95,16 @@ class Journal:
         progress.step, progress.step_seconds = stepped.step, statistics.median(recent)
         progress.loss = figures.pop("loss", None)
         progress.metrics.update(figures)
+        progress.rank_step_seconds = stepped.rank_seconds
+        self.steps.append(
+            StepRecord(
+                time=now,
+                step=stepped.step,
+                loss=progress.loss,
+                step_seconds=stepped.step_seconds,
+                world_size=len(stepped.rank_seconds),
+            )
+        )
 
     def interrupted(self, now: float, undetected_s: float) -> None:
         """The step under way is lost. What a script loses is unknown, so none of it counts as redone."""

@@ -1,6 +1,6 @@
 """The job's state and events, in the words that its owner reads."""
 
-from outlast.contract import NodeFinding
+from outlast.contract import Directive, NodeFinding
 from outlast.records import JobState, WorkerInfo
 from outlast.supervisor.group import Group, Phase
 from outlast.supervisor.incidents import Incident
@@ -32,7 +32,7 @@ class Narrator:
         message = incident.describe()
         if incident.verdict.kind == "hang" and incident.traceback:
             message += f"\n{incident.traceback.rstrip()}"
-        self._journal.note(now, "failure", message)
+        self._journal.note(now, "failure", message, incident.as_failure())
         if is_restart:
             self._journal.progress.restarts += 1
             self._failed_at = self._failed_at or now - incident.undetected_s
@@ -88,6 +88,7 @@ class Narrator:
     def checkpoint(self, news: KeeperNews, now: float) -> None:
         if news.type == "committed":
             self._journal.progress.checkpoint_step, self._journal.storage_worked = news.step, True
+            self._journal.checkpoint_at = now
         elif news.type == "failed":
             self._once(
                 now,
@@ -98,17 +99,19 @@ class Narrator:
         else:
             self._journal.note(now, "checkpoint_warning", news.message)
 
-    def update(self, shortfall: str, now: float) -> None:
+    def update(self, directive: Directive, now: float) -> None:
         journal, group, members = self._journal, self._group, self._roster.members
-        progress = journal.progress
-        progress.reason = ""
+        progress, shortfall = journal.progress, directive.shortfall
+        progress.reason, journal.next_attempt_at = "", None
         if self.is_training:
             progress.state = JobState.RUNNING
             journal.switch("productive", now)
             self._announce(now)
             journal.has_run |= not journal.reports_steps
         elif group.phase is Phase.DOWN and len(self._roster.staying) < group.fewest and shortfall:
-            progress.state = JobState.WAITING_TO_RETRY if journal.has_run else JobState.QUEUED
+            was_stopped = journal.has_run and not directive.preempt
+            progress.state = JobState.WAITING_TO_RETRY if was_stopped else JobState.QUEUED
+            self._size = 0
             progress.reason = shortfall
             journal.switch("queued", now)
             self._once(now, "waiting", shortfall, group.generation)
@@ -117,6 +120,7 @@ class Narrator:
             if group.phase is Phase.DOWN and now < group.not_before:
                 progress.state = JobState.WAITING_TO_RETRY
                 progress.reason = f"Backing off after {journal.history.in_a_row} failures in a row."
+                journal.next_attempt_at = group.not_before
             elif self._failed_at is not None:
                 progress.state = JobState.RECOVERING
             elif progress.state is not JobState.RUNNING or group.phase is Phase.DOWN:
@@ -140,6 +144,8 @@ class Narrator:
             self._journal.note(now, "recovered", message)
         elif not self._announced_generation:
             self._journal.note(now, "started", f"Started with {workers}.")
+        elif not self._size:
+            self._journal.note(now, "resumed", f"Resumed with {workers}.")
         elif size != self._size:
             self._journal.note(
                 now, "resized", f"{'Grew' if size > self._size else 'Shrank'} from {self._size} to {workers}."

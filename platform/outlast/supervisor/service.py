@@ -12,8 +12,8 @@ from itertools import count
 import ray
 
 from outlast import contract
-from outlast.contract import Assignment, LogLines, Report
-from outlast.records import Event, JobState, Progress
+from outlast.contract import Assignment, LogLines, Report, StepRecord
+from outlast.records import Event, Failure, JobState, Progress
 from outlast.supervisor.coordinator import Coordinator
 from outlast.supervisor.fleet import Fleet
 from outlast.supervisor.journal import Journal
@@ -81,7 +81,7 @@ class Supervisor:
         for sequence in count(1):
             self._worth_reporting.clear()
             logs, now = self._logs.take(), time.monotonic()
-            progress = self._journal.as_of(now)
+            progress = self._journal.as_of(now, self._to_wall_clock())
             if (outcome := self._coordinator.outcome) and self._has_ended() and not self._logs:
                 self._conclude(progress, outcome, now)
             else:
@@ -89,7 +89,9 @@ class Supervisor:
             report = Report(
                 sequence=sequence,
                 progress=progress,
-                events=self._take_events(now),
+                events=self._take_events(),
+                steps=self._take_steps(),
+                rest=self._coordinator.rest(now),
                 logs=logs,
                 findings=[
                     each.model_copy(update={"evidence": self._hide(each.evidence)})
@@ -112,19 +114,34 @@ class Supervisor:
     def _conclude(self, progress: Progress, outcome: JobState, now: float) -> None:
         progress.state, progress.workers, progress.reason = outcome, [], ""
         message = f"{outcome.capitalize()}."
+        progress.next_attempt_at = None
         if failure := progress.failure:
-            failure.message, failure.traceback = self._hide(failure.message), self._hide(failure.traceback)
+            self._hide_in(failure)
             message = f"Failed ({failure.failure_class}: {failure.kind}): {failure.message}"
-        self._journal.note(now, outcome.lower(), message)
+        self._journal.note(now, outcome.lower(), message, failure)
 
-    def _take_events(self, now: float) -> list[Event]:
+    def _to_wall_clock(self) -> float:
+        """Rounded, so that a time that has not changed is reported as the same number."""
+        return round(time.time() - time.monotonic(), 3)
+
+    def _take_events(self) -> list[Event]:
         events, self._journal.events = self._journal.events, []
-        for _, type, message in events:
-            print(f"[{type}] {self._hide(message)}", flush=True)
-        return [
-            Event(time=time.time() - (now - at), type=type, message=self._hide(text))
-            for at, type, text in events
-        ]
+        for event in events:
+            event.time, event.message = event.time + self._to_wall_clock(), self._hide(event.message)
+            if event.failure:
+                self._hide_in(event.failure)
+            print(f"[{event.type}] {event.message}", flush=True)
+        return events
+
+    def _take_steps(self) -> list[StepRecord]:
+        steps = list(self._journal.steps)
+        self._journal.steps.clear()
+        for step in steps:
+            step.time += self._to_wall_clock()
+        return steps
+
+    def _hide_in(self, failure: Failure) -> None:
+        failure.message, failure.traceback = self._hide(failure.message), self._hide(failure.traceback)
 
     def _hide(self, text: str) -> str:
         return hide(text, self._assignment.spec.env.values())

@@ -168,6 +168,7 @@ class Stepped(Message):
     metrics: dict[str, float]
     is_first: bool = False
     """Of its generation. The next failure is judged by whether there was progress, so this cannot wait."""
+    rank_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass

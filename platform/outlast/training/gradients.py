@@ -75,6 +75,8 @@ class Gradients:
         self._before_computing = before_computing
         self.ballot = Ballot(0)
         """The outcome of the last vote."""
+        self.rank_seconds: list[float] = []
+        """How long each rank computed in the last step."""
         self._buffers = StepBuffers(tracked.modules)
         self._reducer: Reducer | None = None
         self._overlap = not tracked.lockstep
@@ -112,6 +114,7 @@ class Gradients:
             except Interrupted as interruption:
                 team.lose_group(interruption)
         assert tally is not None and self._reducer is not None
+        self.rank_seconds = tally.inner_seconds.round(6).tolist()
         self._saver.wait_for_copy()
         factor = self._schedule.batch_length(team.step) / tally.weight if tally.weight else 1.0
         self._reducer.commit((tally.used > 0).tolist(), factor)

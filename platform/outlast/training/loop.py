@@ -195,7 +195,13 @@ class Loop:
                 team.generation,
             )
             stepped = Stepped(
-                team.generation, team.step, seconds, self._saver.stalled_s, step._figures(), is_first
+                team.generation,
+                team.step,
+                seconds,
+                self._saver.stalled_s,
+                step._figures(),
+                is_first,
+                self._gradients.rank_seconds,
             )
             if (now := time.monotonic()) - self._reported_at < REPORT_EVERY_S and not is_first:
                 team.link.defer(stepped)

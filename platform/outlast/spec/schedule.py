@@ -1,0 +1,74 @@
+"""When a scheduled job runs."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Literal
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
+from pydantic import Field, field_validator
+
+from outlast.spec.section import Section
+
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class ScheduleSpec(Section):
+    cron: str = Field(max_length=500, examples=['"0 2 * * *"'])
+    timezone: str = Field(default="UTC", max_length=100, examples=["Europe/Berlin"])
+    overlap: Literal["skip", "allow"] = Field(default="skip", examples=["skip"])
+    """What a firing does while the last run has not ended."""
+    missed: Literal["once", "skip"] = Field(default="once", examples=["once"])
+    """What becomes of firings that fell due while the controller was down."""
+
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return given
+        if zoned := re.fullmatch(r"\s*(?:CRON_)?TZ=(\S+)\s+(.*)", str(given), re.DOTALL):
+            return {"timezone": zoned[1], "cron": zoned[2]}
+        return {"cron": str(given)}
+
+    @field_validator("cron")
+    @classmethod
+    def _read_cron(cls, given: str) -> str:
+        cron = _NICKNAMES.get(given.strip().lower(), " ".join(given.split()))
+        advice = 'Write minute, hour, day of month, month and day of week, as in `"0 2 * * *"`.'
+        # A sixth field is seconds to some crons, and the year or a command to others.
+        if (fields := len(cron.split())) != 5:
+            raise ValueError(f"{given!r} has {fields} field{'s' * (fields != 1)}, and cron has 5. {advice}")
+        try:
+            next(CronSim(cron, datetime(2000, 1, 1)))
+        except CronSimError as error:
+            raise ValueError(f"{given!r} is not a cron line: {str(error).lower()}. {advice}") from None
+        except StopIteration:
+            raise ValueError(f"{given!r} would never fire. {advice}") from None
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _read_timezone(cls, given: str) -> str:
+        if given == "UTC":  # Listing the zones takes longer than reading the rest of a spec.
+            return given
+        # `localtime` would mean one zone to the submitter and another to the controller.
+        zones = {zone.lower(): zone for zone in available_timezones() - {"localtime"}}
+        if zone := zones.get(typed := given.strip().lower().replace(" ", "_")):
+            return zone
+        by_city = {name.rpartition("/")[2]: zone for name, zone in zones.items()} | zones
+        close = difflib.get_close_matches(typed, by_city, n=1, cutoff=0.8)
+        example = by_city[close[0]] if close else "America/New_York"
+        raise ValueError(f"{given!r} is not a time zone. Write its full name, such as `{example}`.")
+
+    def next_after(self, moment: float) -> float:
+        """The first firing later than `moment`, both in seconds since 1970."""
+        return next(CronSim(self.cron, datetime.fromtimestamp(moment, ZoneInfo(self.timezone)))).timestamp()
