@@ -1,0 +1,1 @@
+"""Tensor parallelism whose replicas may differ in degree. `run.parallelize` is the way in."""
