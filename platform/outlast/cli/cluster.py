@@ -7,7 +7,7 @@ import typer
 
 from outlast.cli import screens
 from outlast.cli.output import AsJson, print_json, safe, say
-from outlast.client import Client
+from outlast.client import Client, Refused
 from outlast.cluster.home import MOST_CPUS, Home
 
 _MAX_LOCAL_NODES = 64
@@ -26,15 +26,27 @@ def up(
     ] = None,
     host: Annotated[str | None, typer.Option(help="With --ray: listen here instead of on loopback.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The controller's port.")] = None,
+    checkpoints: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Shared folder or URL for jobs that name no checkpoint.path."),
+    ] = None,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Stay in this process and log here, as a service does.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a cluster on this machine, or report the one that runs."""
     from outlast.client import local
 
     home = _own_home()
+    options = local.Options(nodes, cpus, ray, host, port, checkpoints)
+    if foreground:
+        if as_json:
+            raise Refused("--foreground reports nothing. Run `platform up --json` beside it.")
+        local.run_in_foreground(home, options)
     if not home.daemon_is_alive():
         say("Starting the controller..." if ray else "Starting a local cluster...", err=True)
-    cluster = local.up(home, nodes=nodes, cpus=cpus, ray=ray, host=host, port=port)
+    cluster = local.up(home, options)
     if as_json:
         print_json(cluster)
         return

@@ -7,20 +7,23 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from outlast.client.connection import LocalConnection, log_tail
 from outlast.client.errors import ClientError, ClusterUnavailable, Refused
 from outlast.cluster import lifecycle
-from outlast.cluster.home import MOST_CPUS, ClusterPlan, Home
+from outlast.cluster.home import MOST_CPUS, ClusterPlan, ClusterRequest, Home
 from outlast.controller.messages import ClusterStatus, JobStatus, NodeState, NodeStatus
 from outlast.records import JobState
 
 _MOST_AUTOMATIC_WORKERS = 64
 _START_SECONDS = 180.0
 _CANCEL_SECONDS = 20.0
+_SERVICE_RESTART_SECONDS = 15.0
 _SMALL_JOB_WORKERS = 4
 """An automatic cluster gives a job this many workers, if it wants them, however few cores there are."""
 
@@ -31,50 +34,110 @@ class RunningCluster(ClusterStatus):
     nodes: list[NodeStatus]
 
 
-def up(
-    home: Home,
-    *,
-    nodes: int | None = None,
-    cpus: int | None = None,
-    ray: str | None = None,
-    host: str | None = None,
-    port: int | None = None,
-) -> RunningCluster:
+@dataclass(frozen=True)
+class Options:
+    """Those of `platform up`."""
+
+    nodes: int | None = None
+    cpus: int | None = None
+    ray: str | None = None
+    host: str | None = None
+    port: int | None = None
+    checkpoints: str | None = None
+
+
+def up(home: Home, options: Options) -> RunningCluster:
     """Start the cluster unless it runs, start nodes until `nodes` are alive, and await their health."""
-    if ray and (nodes or cpus):
-        raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
-    if host and not ray:
-        raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
-    _check_fleet_file(home)
+    request, nodes = _request(home, options), options.nodes
     with _locked(home), closing(LocalConnection(home)) as connection:
         plan = home.running_plan()
         fresh = plan is None
         if plan is None:
-            # Supervisors that outlived an earlier controller know its port.
-            earlier = home.plan()
-            port = port or (earlier.port if earlier and ray and earlier.existing_ray == ray else 0)
-            if ray:
-                _check_ray_answers(ray)
-            address = socket.gethostbyname(host or "127.0.0.1")
-            plan = lifecycle.start(home, existing_ray=ray, host=address, port=port)
-        elif (ray and ray != plan.existing_ray) or (plan.existing_ray and (nodes or cpus)):
-            what = f"a controller for Ray at {plan.existing_ray}" if plan.existing_ray else "a local cluster"
-            raise Refused(
-                f"{home.root} already runs {what}. Stop it with `platform down`, or use another home."
-            )
-        elif port and port != plan.port:
-            raise Refused(f"The cluster already runs at {plan.address}. To move it, `platform down` first.")
+            if options.ray:
+                _check_ray_answers(options.ray)
+            plan = lifecycle.start(home, request)
+        else:
+            _check_agrees(home, plan, options, request)
         plan.automatic = False
+        plan.checkpoints = request.checkpoints if options.checkpoints else plan.checkpoints
         lifecycle.save(home, plan)
         if plan.existing_ray is None and not plan.nodes:
             nodes = nodes or 1
-        cpus = cpus or (plan.nodes[-1].cpus if plan.nodes else max(1, _cores() // (nodes or 1)))
+        cpus = options.cpus or (plan.nodes[-1].cpus if plan.nodes else _share_of_cores(nodes))
         try:
             return _await_nodes(connection, plan, lambda alive: [cpus] * ((nodes or 0) - len(alive)))
         except BaseException:
             if fresh:
                 lifecycle.stop(home)
             raise
+
+
+def run_in_foreground(home: Home, options: Options) -> NoReturn:
+    """This process becomes the cluster's daemon. It waits for an existing Ray that is not there yet."""
+    request = _request(home, options, foreground=True)
+    with _locked(home):
+        if plan := home.running_plan():
+            raise Refused(
+                f"{home.root} already runs a cluster at {plan.address} (pid {plan.daemon_pid}). "
+                "Stop it, or use another home."
+            )
+        sizes = [options.cpus or _share_of_cores(options.nodes)] * (options.nodes or 1)
+        lifecycle.become_daemon(home, request, [] if options.ray else sizes)
+
+
+def _request(home: Home, options: Options, *, foreground: bool = False) -> ClusterRequest:
+    if options.ray and (options.nodes or options.cpus):
+        raise Refused("--nodes and --cpus shape a local cluster, so they cannot go with --ray.")
+    if options.host and not options.ray:
+        raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
+    if options.ray is not None:
+        _split_ray_address(options.ray)
+    _check_fleet_file(home)
+    # Supervisors that outlived an earlier controller know its address.
+    earlier = home.plan()
+    if not (earlier and options.ray and earlier.existing_ray == options.ray):
+        earlier = None
+    defaults = earlier or ClusterRequest()
+    if foreground:  # A service's command line says all that it wants.
+        defaults = ClusterRequest(port=defaults.port)
+    try:
+        host = socket.gethostbyname(options.host or defaults.host)
+    except (OSError, UnicodeError) as error:
+        raise Refused(
+            f"--host takes an IPv4 address or a name of this machine; not {options.host}."
+        ) from error
+    return ClusterRequest(
+        host=host,
+        port=options.port or defaults.port,
+        existing_ray=options.ray,
+        checkpoints=_checkpoint_root(options.checkpoints) if options.checkpoints else defaults.checkpoints,
+    )
+
+
+def _checkpoint_root(path: str) -> str:
+    from outlast.spec import JobSpec
+
+    try:
+        spec = JobSpec.model_validate({"name": "any", "run": "true", "checkpoint": {"path": path}})
+    except ValidationError as error:
+        raise Refused(f"--checkpoints: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+    return str(spec.checkpoint.path).rstrip("/")
+
+
+def _check_agrees(home: Home, plan: ClusterPlan, options: Options, request: ClusterRequest) -> None:
+    if (options.ray and options.ray != plan.existing_ray) or (
+        plan.existing_ray and (options.nodes or options.cpus)
+    ):
+        what = f"a controller for Ray at {plan.existing_ray}" if plan.existing_ray else "a local cluster"
+        raise Refused(f"{home.root} already runs {what}. Stop it with `platform down`, or use another home.")
+    if (options.port and options.port != plan.port) or (options.host and request.host != plan.host):
+        raise Refused(
+            f"The cluster already runs at {plan.host}:{plan.port}. To move it, `platform down` first."
+        )
+
+
+def _share_of_cores(nodes: int | None) -> int:
+    return max(1, _cores() // (nodes or 1))
 
 
 def _check_fleet_file(home: Home) -> None:
@@ -89,21 +152,28 @@ def _check_fleet_file(home: Home) -> None:
             raise Refused(str(error)) from None
 
 
-def _check_ray_answers(address: str) -> None:
-    """Ray itself would try for many minutes."""
+def _split_ray_address(address: str) -> tuple[str, int] | None:
     if address == "auto":
-        return
+        return None
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16) or "/" in host:
         raise Refused(f"--ray takes `auto` or the head's HOST:PORT, such as 10.0.0.5:6379; not {address}.")
+    return host.strip("[]"), int(port)
+
+
+def _check_ray_answers(address: str) -> None:
+    """Ray itself would try for many minutes."""
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        if head := _split_ray_address(address):
+            socket.create_connection(head, timeout=5).close()
     except OSError as error:
         raise ClusterUnavailable(f"No Ray head answers at {address}: {error}.") from error
 
 
 def start_automatic(home: Home) -> ClusterPlan:
     """Start a cluster unless one runs. It has a node only if a crash left jobs; `make_room` adds more."""
+    if (earlier := home.plan()) and earlier.foreground:
+        return _await_service(home)
     with _locked(home), closing(LocalConnection(home)) as connection:
         if plan := home.running_plan():
             return plan
@@ -116,11 +186,24 @@ def start_automatic(home: Home) -> ClusterPlan:
             "No cluster is running, so a local one is starting. It stops by itself once idle.",
             file=sys.stderr,
         )
-        plan = lifecycle.start(home, automatic=True)
+        plan = lifecycle.start(home, ClusterRequest(automatic=True))
         if unfinished := _unfinished(connection):
             cpus = max(map(_cpus_for, unfinished))
             lifecycle.add_nodes(home, plan, [max(cpus, _cores())])
         return plan
+
+
+def _await_service(home: Home) -> ClusterPlan:
+    """Its manager is likely to be starting it again, and would find its place taken."""
+    deadline = time.monotonic() + _SERVICE_RESTART_SECONDS
+    while (plan := home.running_plan()) is None:
+        if time.monotonic() > deadline:
+            raise ClusterUnavailable(
+                f"The cluster of {home.root} ran in the foreground, and has stopped. Start its service or "
+                "`platform up` again, or end its jobs with `platform down`."
+            )
+        time.sleep(0.1)
+    return plan
 
 
 def make_room(connection: LocalConnection, workers: int, cpus_each: float) -> None:
@@ -166,8 +249,7 @@ def down(home: Home) -> tuple[bool, list[str]]:
             if plan and plan.existing_ray and not was_running:
                 # Jobs and agents on someone else's cluster outlive their controller. A new one ends them.
                 _check_ray_answers(plan.existing_ray)
-                lifecycle.start(home, existing_ray=plan.existing_ray, host=plan.host, port=plan.port)
-                _await_nodes(connection, plan, lambda alive: [])
+                _await_nodes(connection, lifecycle.start(home, plan), lambda alive: [])
             if plan and home.daemon_is_alive():
                 answer = connection.request("POST", "/cluster/close", may_start=False, timeout=5)
                 cancelled = [job.id for job in _jobs(answer)]

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,18 +26,27 @@ class NodeOrder(BaseModel):
     """Stands for a machine. A dead node's successor takes its seat, and so its health record."""
 
 
-class ClusterPlan(BaseModel):
-    """What the commands have asked for. Written only while holding `Home.plan_lock`."""
+class ClusterRequest(BaseModel):
+    """What is fixed when a cluster starts."""
 
-    mark: str
-    host: str
-    port: int
-    temp_dir: Path
-    daemon_pid: int = 0
+    host: str = "127.0.0.1"
+    port: int = 0
     existing_ray: str | None = None
     """The address of someone else's Ray cluster. None when the daemon runs Ray itself."""
     automatic: bool = False
     """Started by a command that needed a cluster, so it stops once idle."""
+    checkpoints: str | None = None
+    """Where jobs that name no `checkpoint.path` write, if not in the home."""
+
+
+class ClusterPlan(ClusterRequest):
+    """What the commands have asked for. Written only while holding `Home.plan_lock`."""
+
+    mark: str
+    temp_dir: Path
+    daemon_pid: int = 0
+    foreground: bool = False
+    """The daemon belongs to a terminal or a service manager, so no command starts another in its place."""
     nodes: list[NodeOrder] = []
     """Every node ever ordered. The daemon starts each one once."""
 
@@ -49,6 +59,9 @@ class DaemonReport(BaseModel):
     """What came of the plan. Written only by the daemon."""
 
     ray_address: str | None = None
+    """None while Ray has no head."""
+    ray_cluster_id: str | None = None
+    """Of an existing cluster."""
     ended_nodes: list[str] = []
 
 
@@ -107,11 +120,29 @@ class Home:
         self.state.mkdir(mode=0o700, exist_ok=True)
 
     def create_token(self) -> None:
+        """An operator may have put one there. A blank one would let everybody in."""
         if not self.token_file.exists():
             write_privately(self.token_file, secrets.token_hex(32))
+        if not re.fullmatch(rb"[!-~]{16,}", self.token_file.read_bytes().strip()):
+            raise OSError(
+                f"{self.token_file} must hold only a token: 16 or more ASCII characters, with no spaces or "
+                "byte order mark. `openssl rand -hex 32` makes one."
+            )
 
     def token(self) -> str:
         return self.token_file.read_text().strip()
+
+    def checkpoint_root(self, job_name: str) -> str:
+        """For a job that names no `checkpoint.path`."""
+        plan = self.plan()
+        return f"{(plan and plan.checkpoints) or self.checkpoints}/{job_name}"
+
+    def ray_life(self) -> str:
+        """Changes when Ray's head has ended, and every supervisor with it."""
+        plan = self.plan()
+        if plan is None:
+            return ""
+        return (self.report().ray_cluster_id or "no head") if plan.existing_ray else plan.mark
 
     def plan(self) -> ClusterPlan | None:
         """The plan of the cluster that runs, or of one that ended without `platform down`."""

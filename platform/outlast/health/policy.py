@@ -80,6 +80,7 @@ class Policy(Section):
     stale_after: Seconds = 86400.0
     idle_test_every: Seconds = 3600.0
     retest_after: Seconds = 300.0
+    rest_after: Seconds = 60.0
     deadline: Seconds | None = None
     tolerance: Tolerance = Tolerance()
     repair: Commands = Commands()
