@@ -1,12 +1,12 @@
-"""A Ray cluster across network namespaces: hosts with their own addresses, homes and local disks.
+"""The plain hosts of docs/deploy.md, as network namespaces with their own addresses, names and disks.
 
-Nothing here has a route out of the namespaces. The calling thread moves into the head's for the duration.
+They run the units of deploy/systemd. The calling thread moves to one more host, a user's, for the duration.
+Nothing here has a route out of the namespaces.
 """
 
 import ctypes
 import os
 import secrets
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,89 +14,159 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
+from outlast.client import Client, ClusterUnavailable
+from support import units
 from support.cluster import Cluster
 from support.waiting import wait_until
 
-_RAY = str(Path(sys.executable).with_name("ray"))
-_HEAD = "10.231.0.1"
+_USER = "10.231.0.254"
 
 
 def _ip(command):
     return subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True).stdout
 
 
+def _address(number):
+    return f"10.231.0.{number + 1}"
+
+
 class Hosts:
-    def __init__(self, cluster, namespaces):
-        self.cluster, self._namespaces = cluster, namespaces
-        self.local_disk = cluster.folder / "disk"
+    """Host 0 is the head."""
+
+    def __init__(self, cluster, switch, namespaces):
+        self.cluster, self._switch, self._namespaces = cluster, switch, namespaces
+        self.local_disk = cluster.folder / "d"
+        """Each host has another folder under this name. It is short because Ray's sockets are inside."""
+        self.shared_disk = cluster.folder / "shared"
+        self.local_disk.mkdir()
+        self._token = secrets.token_hex(16)
+        self._managers = {}
+        self._env = {name: value for name, value in cluster.env.items() if name != "GLOO_SOCKET_IFNAME"}
+        address = f"http://{_address(0)}:8400"
+        cluster.env |= {"PLATFORM_ADDRESS": address, "PLATFORM_TOKEN": self._token}
+        cluster.client.close()
+        cluster.client = Client(address, self._token)
+
+    def disk_of(self, number):
+        return self.cluster.folder / f"host{number}"
+
+    def install(self, number, ray_options, **variables):
+        disk = self.disk_of(number)
+        (disk / "home").mkdir(parents=True, exist_ok=True)
+        (disk / "home" / "token").write_text(self._token)
+        variables |= {
+            "HEAD_ADDRESS": _address(0),
+            "NODE_ADDRESS": _address(number),
+            "RAY_OPTIONS": f"--object-store-memory 80000000 {ray_options}",
+            "CHECKPOINTS": self.shared_disk,
+        }
+        (disk / "outlast.env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+        places = {
+            "/opt/outlast": Path(sys.executable).parents[1],
+            "/var/lib/outlast": self.local_disk / "home",
+            "/var/cache/outlast": self.local_disk,
+            "/etc/outlast": self.local_disk,
+        }
+        for unit in units.UNITS.glob("*.service"):
+            text = unit.read_text()
+            for real, ours in places.items():
+                text = text.replace(real, str(ours))
+            (disk / unit.name).write_text(text)
+
+    def start(self, number, service):
+        disk = self.disk_of(number)
+        script = f'hostname host{number} && mount --bind "$0" "$1" && shift && exec "$@"'
+        enter = ["ip", "netns", "exec", self._namespaces[number], "unshare", "--uts", "sh", "-c", script]
+        manager = [
+            sys.executable,
+            units.__file__,
+            disk / f"outlast-{service}.service",
+            disk / f"{service}.pid",
+        ]
+        with (disk / f"{service}.log").open("a") as log:
+            self._managers[number, service] = subprocess.Popen(
+                [*enter, disk, self.local_disk, *manager],
+                env=self._env | {"HOME": str(self.local_disk / "home")},
+                stdout=log,
+                stderr=log,
+            )
+
+    def stop(self, number, service):
+        """As `systemctl stop`."""
+        manager = self._managers.pop((number, service))
+        manager.terminate()
+        manager.wait()
+
+    def main_process(self, number, service):
+        return psutil.Process(int((self.disk_of(number) / f"{service}.pid").read_text()))
+
+    def crash(self, number, service):
+        """Kill all of the service's processes. It stays down until it is started."""
+        manager = self._managers.pop((number, service))
+        victims = psutil.Process(manager.pid).children(recursive=True)
+        manager.kill()
+        manager.wait()
+        for victim in victims:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
 
     def cut_off(self, number):
         """Packets vanish. Nobody is told."""
-        _ip(f"-n {self._namespaces[0]} link set to{number} nomaster")
+        _ip(f"-n {self._switch} link set to{number} nomaster")
 
-    def start_ray(self, number, options):
-        home = self.cluster.folder / f"host{number}"
-        home.mkdir()
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        identity = f"--node-ip-address 10.231.0.{number + 1} --node-name host{number}"
-        start = f"{_RAY} start {identity} --object-store-memory 80000000 {options}"
-        # The head shares Ray's sockets with the controller, which runs outside its mounts.
-        private = [self.local_disk, *[self.cluster.folder / "ray"] * (number > 0)]
-        script = " && ".join([*(f"mount -t tmpfs disk {shlex.quote(str(each))}" for each in private), start])
-        env = self.cluster.env | {"HOME": str(home), "PLATFORM_HOME": str(home)}
-        del env["GLOO_SOCKET_IFNAME"]
-        command = ["ip", "netns", "exec", self._namespaces[number], "sh", "-c", script]
-        return subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+    def wait_for_healthy(self, count):
+        def are_healthy():
+            with suppress(ClusterUnavailable):
+                return [node.state for node in self.cluster.client.nodes()] == ["HEALTHY"] * count
+
+        wait_until(are_healthy, "healthy hosts")
 
 
 @contextmanager
-def hosts(cpus):
-    """A head, and a worker host for each entry of `cpus`, numbered from 1."""
-    namespaces = [f"outlast-{secrets.token_hex(4)}" for _ in range(len(cpus) + 1)]
+def bare_hosts(count):
+    """Wired together, with nothing installed."""
+    switch, *namespaces = [f"outlast-{secrets.token_hex(4)}" for _ in range(count + 1)]
     with ExitStack() as stack:
         cluster = Cluster(nodes=0)
         stack.callback(shutil.rmtree, cluster.folder, ignore_errors=True)
-        for name in namespaces:
+        for name in (switch, *namespaces):
             try:
                 _ip(f"netns add {name}")
             except (OSError, subprocess.CalledProcessError):
                 pytest.skip("This user may not make network namespaces")
             stack.callback(_remove, name)
             _ip(f"-n {name} link set lo up")
-        _wire(namespaces)
-        stack.enter_context(_inside(namespaces[0]))
+        _wire(switch, namespaces)
+        stack.enter_context(_inside(switch))
+        made = Hosts(cluster, switch, namespaces)
         stack.callback(cluster.client.close)
-        cluster.env |= {
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_TMPDIR": str(cluster.folder),
-        }
-        made = Hosts(cluster, namespaces)
-        made.local_disk.mkdir()
-        assert made.start_ray(0, "--head --num-cpus 0").wait() == 0
-        workers = [
-            made.start_ray(number, f"--address {_HEAD}:6379 --num-cpus {count}")
-            for number, count in enumerate(cpus, 1)
-        ]
-        assert [worker.wait() for worker in workers] == [0] * len(cpus)
-        cluster.run("up", "--ray", f"{_HEAD}:6379")
-        wait_until(
-            lambda: [node.state for node in cluster.client.nodes()] == ["HEALTHY"] * len(cpus),
-            "healthy hosts",
-        )
         yield made
 
 
-def _wire(namespaces):
-    head, *workers = namespaces
-    _ip(f"-n {head} link add switch up type bridge")
-    _ip(f"-n {head} address add {_HEAD}/24 dev switch")
-    for number, name in enumerate(workers, 1):
-        _ip(f"-n {head} link add to{number} type veth peer name eth0 netns {name}")
-        _ip(f"-n {head} link set to{number} master switch up")
-        _ip(f"-n {name} address add 10.231.0.{number + 1}/24 dev eth0")
+@contextmanager
+def hosts(cpus):
+    """A head, and a worker host for each entry of `cpus`, numbered from 1."""
+    with bare_hosts(len(cpus) + 1) as made:
+        made.install(0, "")
+        made.start(0, "head")
+        made.start(0, "controller")
+        for number, count in enumerate(cpus, 1):
+            made.install(number, f"--num-cpus {count}")
+            made.start(number, "worker")
+        made.wait_for_healthy(len(cpus))
+        yield made
+
+
+def _wire(switch, namespaces):
+    _ip(f"-n {switch} link add switch up type bridge")
+    _ip(f"-n {switch} address add {_USER}/24 dev switch")
+    for number, name in enumerate(namespaces):
+        _ip(f"-n {switch} link add to{number} type veth peer name eth0 netns {name}")
+        _ip(f"-n {switch} link set to{number} master switch up")
+        _ip(f"-n {name} address add {_address(number)}/24 dev eth0")
         _ip(f"-n {name} link set eth0 up")
 
 
