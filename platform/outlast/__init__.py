@@ -3,16 +3,28 @@
 Names are loaded on first use, so that `import outlast` costs neither torch nor Ray.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from outlast.lazy import load_on_first_use
 
 if TYPE_CHECKING:
+    from outlast import parallel
     from outlast.client import Client
     from outlast.failures import ApplicationError, InfrastructureError
     from outlast.spec import JobSpec, SpecError
     from outlast.training import Run, Step, init
 
-__all__ = ["ApplicationError", "Client", "InfrastructureError", "JobSpec", "Run", "SpecError", "Step", "init"]
+__all__ = [
+    "ApplicationError",
+    "Client",
+    "InfrastructureError",
+    "JobSpec",
+    "Run",
+    "SpecError",
+    "Step",
+    "init",
+    "parallel",
+]
 
 _HOMES = {
     "ApplicationError": "failures",
@@ -23,14 +35,7 @@ _HOMES = {
     "SpecError": "spec",
     "Step": "training",
     "init": "training",
+    "parallel": "parallel",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'outlast' has no attribute {name!r}")
-    return getattr(import_module(f"outlast.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = load_on_first_use(__name__, _HOMES)

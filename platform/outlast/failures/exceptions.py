@@ -23,6 +23,10 @@ _WHATEVER_THE_MESSAGE = _by_name(
         "storage_transient": "StorageUnavailableError",
         "worker_lost": "SaveInterruptedError",
         "nan_loss": "NonFiniteLossError",
+        "collective_mismatch": "CollectiveMismatchError",
+        "collective_deadlock": "CollectiveDeadlockError",
+        "collective_timeout": "CollectiveTimeoutError",
+        "peer_lost": "CollectivePeerError",
     }
 )
 # Neither a machine nor a network raises these, so any alarming words in their messages are the user's own.

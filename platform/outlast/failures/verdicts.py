@@ -108,6 +108,9 @@ _ADVICE = {
         "collective_mismatch": (
             "Make every rank call the same collectives in the same order, with the same shapes."
         ),
+        "collective_deadlock": (
+            "Have every member of a group submit each of its collectives, before it waits for another."
+        ),
         "credentials": "Check the token or key that the job is given under `env`, and what it may access.",
         "storage_denied": "Check the credentials that the nodes hold, and the bucket's policy.",
         "checkpoint_mismatch": (
