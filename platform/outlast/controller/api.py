@@ -129,7 +129,7 @@ async def submit(core: Core, submission: Submission) -> JobStatus:
     # On any other cluster a node that fits may yet join, so the job waits and says why.
     if core.is_automatic() and (never := why_never(need_of(spec, gpus), core.node_sizes())):
         raise Refused(never)
-    root = spec.checkpoint.path or str(core.home.checkpoints / spec.name)
+    root = spec.checkpoint.path or core.home.checkpoint_root(spec.name)
     resume_from, notices = await earlier_runs.settle(spec, root, core.jobs.store.has_checkpoints_under(root))
     _check_open(core)
     job = core.jobs.submit(

@@ -25,10 +25,7 @@ class Controller:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.token = home.token()
-        plan = home.plan()
-        self.jobs = Jobs(
-            Store(home.state), plan.mark if plan and not plan.existing_ray else "", self._announce
-        )
+        self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce)
         self.nodes: dict[str, fleet.Node] = {}
         self.warden = Warden(
             home, self.jobs.store, lambda: self.nodes, lambda: self.workers_by_node(held=True)

@@ -27,6 +27,9 @@ class RayNode:
     used: Amount = field(default_factory=Amount)
     death: str | None = None
     draining: bool = False
+    labels: dict[str, str] = field(default_factory=dict)
+    retired: bool = False
+    """The autoscaler removed it for being idle, which is no loss."""
 
 
 @dataclass

@@ -13,16 +13,15 @@ from typing import Any
 from outlast import contract
 from outlast.cluster.home import ClusterPlan
 from outlast.controller import supervision
+from outlast.controller.agents import Agents
 from outlast.controller.core import Controller
-from outlast.controller.fleet import AgentAway, Node
-from outlast.controller.ray_link import AgentCannotStart, RayLink
+from outlast.controller.fleet import Node
+from outlast.controller.ray_link import RayLink
 from outlast.controller.store import Job
 from outlast.controller.supervision import Action
 from outlast.records import JobState
 
 TICK_SECONDS = 0.25
-_HEARTBEAT_TICKS = 4
-_AGENT_RETRY_SECONDS = 5.0
 
 
 class Misconfigured(Exception):
@@ -33,14 +32,13 @@ class Loop:
     def __init__(self, controller: Controller, ray: RayLink, own_address: str) -> None:
         self._controller, self._ray, self._own_address = controller, ray, own_address
         self._tasks = asyncio.TaskGroup()
-        self._agents: dict[str, Any] = {}
-        self._agents_wanted = True
+        self._agents = Agents(controller, ray)
 
     async def run(self) -> None:
         controller = self._controller
         controller.status.ray_address = self._ray.address
-        controller.release_ray = self._end_agents
-        controller.warden.connect(self._ask_agent, controller.schedule)
+        controller.release_ray = self._agents.end_all
+        controller.warden.connect(self._agents.ask, controller.schedule)
         async with self._tasks:
             while self._ray.dashboard is None:
                 await self._observe_nodes()
@@ -66,51 +64,12 @@ class Loop:
             if node := known.get(seen.id):
                 # Ray forgets the size of a dead node.
                 node.ray = seen if seen.death is None else replace(seen, total=node.ray.total)
-            elif seen.total.cpu or seen.death is not None:
+                if seen.retired:
+                    del known[seen.id]
+            elif seen.total.cpu or (seen.death is not None and not seen.retired):
                 known[seen.id] = Node(seen)
-                self._spawn(self._watch_node(known[seen.id]))
+                self._spawn(self._agents.keep(known[seen.id]))
         self._controller.nodes_seen.set()
-
-    async def _watch_node(self, node: Node) -> None:
-        id = node.ray.id
-        while node.ray.death is None and self._agents_wanted:
-            if id not in self._agents:
-                self._agents[id] = await asyncio.to_thread(self._ray.agent, id, node.ray.address)
-            heartbeat = asyncio.ensure_future(self._ray.heartbeat(self._agents[id]))
-            while not (await asyncio.wait([heartbeat], timeout=TICK_SECONDS))[0]:
-                node.silence += TICK_SECONDS
-            try:
-                raylet_pid, ready, identity = heartbeat.result()
-            except AgentAway:
-                await asyncio.sleep(TICK_SECONDS)
-                node.silence += TICK_SECONDS
-            except AgentCannotStart as error:
-                node.agent_error = str(error)
-                if agent := self._agents.pop(id, None):
-                    self._ray.end_agent(agent)
-                await asyncio.sleep(_AGENT_RETRY_SECONDS)
-            else:
-                was_ready = node.ready
-                node.heard(raylet_pid, ready)
-                if not node.identity:
-                    self._controller.warden.meet(node, identity)
-                if ready != was_ready:
-                    self._controller.schedule()
-                for _ in range(_HEARTBEAT_TICKS):
-                    await asyncio.sleep(TICK_SECONDS)
-                    if node.suspect or not node.ready:
-                        break
-        self._agents.pop(id, None)
-
-    async def _ask_agent(self, node: str, method: str, *arguments: Any) -> Any:
-        if not self._agents_wanted or node not in self._agents:
-            raise AgentAway
-        return await self._ray.ask(self._agents[node], method, *arguments)
-
-    def _end_agents(self) -> None:
-        self._agents_wanted = False
-        for agent in self._agents.values():
-            self._ray.end_agent(agent)
 
     async def _supervise(self, job: Job, *, launch: bool) -> None:
         """See one epoch of a job through."""

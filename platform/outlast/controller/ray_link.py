@@ -11,6 +11,7 @@ import httpx
 import ray
 from ray._private import services, state
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from outlast import contract
@@ -64,6 +65,8 @@ class RayLink:
                     used=total.plus(_amount(available[id]), -1) if id in available else Amount(),
                     death=None if node["Alive"] else f"Ray reports it dead: {node['DeathReasonMessage']}",
                     draining=id in draining,
+                    labels=node["Labels"],
+                    retired=node["DeathReason"] == NodeDeathInfo.AUTOSCALER_DRAIN_IDLE,
                 )
             )
         return nodes

@@ -156,7 +156,8 @@ class Warden:
     def _may_climb(self, identity: str, rung: Remedy, unmet: set[str]) -> bool:
         if rung not in remediation.REPAIRS:
             return True
-        in_check = (self._nodes()[id].identity == identity for id in self._examinations)
+        nodes = self._nodes()
+        in_check = (nodes[id].identity == identity for id in self._examinations if id in nodes)
         return bool(self._examiner) and not unmet and not any(in_check)
 
     def _review_node(
