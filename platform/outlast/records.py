@@ -75,6 +75,8 @@ class Progress(BaseModel):
     """Set while the job backs off."""
     world_size: int = 0
     workers: list[WorkerInfo] = []
+    replicas: list[int] = []
+    """The tensor-parallel degree of each replica. Empty without `tensor_parallel`."""
     step: int | None = None
     """Steps completed. None for a script that reports no steps."""
     total_steps: int | None = None

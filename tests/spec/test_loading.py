@@ -54,6 +54,10 @@ def test_defaults(folder):
         "retry": {"max": 20, "backoff": 5.0},
         "hang_timeout": "auto",
         "priority": 0,
+        "tensor_parallel": 1,
+        "schedule": None,
+        "timeout": None,
+        "webhook": None,
     }
 
 

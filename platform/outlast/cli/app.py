@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outlast.cli import checkpoint, cluster, explain, health, jobs
+from outlast.cli import checkpoint, cluster, dashboard, explain, health, jobs
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -32,6 +32,7 @@ for command in (
     cluster.nodes,
     health.doctor,
     explain.explain,
+    dashboard.dashboard,
 ):
     app.command()(command)
 app.add_typer(health.node_app, name="node")

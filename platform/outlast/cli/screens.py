@@ -43,6 +43,7 @@ def job_details(job: JobStatus) -> str:
         "Progress": ", ".join(_measures(job)),
         "Metrics": ", ".join(f"{safe(name)} {value:.4g}" for name, value in job.metrics.items()),
         "Workers": "" if job.state.is_final else f"{job.world_size} (wants {wanted})",
+        "Replicas": "" if job.state.is_final else "+".join(map(str, job.replicas)),
         "Restarts": str(job.restarts),
         "Goodput": _goodput(job),
         "Checkpoints": safe(job.checkpoint_path) + saved,

@@ -26,6 +26,10 @@ class Connection(ABC):
     def _locate(self, may_start: bool) -> tuple[str, str]:
         """The controller's address and token."""
 
+    @property
+    def address(self) -> str:
+        return self._locate(may_start=False)[0]
+
     def request(
         self, method: str, path: str, *, may_start: bool = True, file: BinaryIO | None = None, **options: Any
     ) -> bytes:

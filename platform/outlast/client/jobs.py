@@ -103,6 +103,14 @@ class Client:
         answer = self._connection.request("GET", "/node-reports", may_start=False)
         return TypeAdapter(list[NodeReport]).validate_json(answer)
 
+    def dashboard_link(self, job: str | None = None) -> str:
+        page = f"/jobs/{self.status(job).id}" if job else "/"
+        ticket = TypeAdapter(str).validate_json(self._connection.request("POST", "/tickets"))
+        return f"{self._connection.address}/#{page}?ticket={ticket}"
+
+    def metrics_token(self) -> str:
+        return TypeAdapter(str).validate_json(self._connection.request("GET", "/metrics-token"))
+
     def close(self) -> None:
         self._connection.close()
 

@@ -54,6 +54,11 @@ def create_app(controller: Controller) -> FastAPI:
     app.include_router(internal)
     app.include_router(public)
     app.include_router(node_api.routes)
+    from outlast import web
+    from outlast.controller import metrics
+
+    app.include_router(web.routes)
+    app.include_router(metrics.routes)
     app.add_middleware(Gate, controller=controller)
     for error, status in {UnknownJob: 404, Superseded: 409, Refused: 422}.items():
         app.add_exception_handler(error, _answer_with(status))
@@ -267,6 +272,7 @@ async def report(core: Core, job: str, epoch: int, report: _Report) -> Directive
     found = core.jobs.find(job)
     findings = report.findings if report.sequence > found.run.sequence else []
     changed = core.jobs.report(found, epoch, report, time.time())
+    core.history.record(found.run.id, report, time.time())
     core.warden.hear_job(job, report.progress.restarts, findings, time.time())
     core.silence.pop(job, None)
     core.suspect(report.silent_nodes)

@@ -13,6 +13,7 @@ from outlast.cluster.home import Home
 from outlast.contract import Directive
 from outlast.controller import fleet
 from outlast.controller.grants import Amount
+from outlast.controller.history import History
 from outlast.controller.jobs import Jobs, directive
 from outlast.controller.messages import ClusterStatus, NodeStatus
 from outlast.controller.store import Job, Store
@@ -30,6 +31,7 @@ class Controller:
         self.warden = Warden(
             home, self.jobs.store, lambda: self.nodes, lambda: self.workers_by_node(held=True)
         )
+        self.history = History(home.state / "history")
         self.nodes_seen = asyncio.Event()
         self.status = ClusterStatus(controller_pid=os.getpid(), ray_address=None, ray_dashboard=None)
         self.launch: Callable[[Job], None] | None = None

@@ -184,6 +184,32 @@ class Store:
             id for (id,) in self._db.execute("SELECT id FROM jobs ORDER BY number DESC LIMIT ?", (limit,))
         ]
 
+    def finished_ids(self, containing: str, skip: int, limit: int) -> tuple[list[str], int]:
+        rows = "FROM jobs WHERE finished AND instr(lower(id), lower(?))"
+        (total,) = self._db.execute(f"SELECT count(*) {rows}", (containing,)).fetchone()
+        page = self._db.execute(
+            f"SELECT id {rows} ORDER BY number DESC LIMIT ? OFFSET ?", (containing, limit, skip)
+        )
+        return [id for (id,) in page], total
+
+    def ids_finished_since(self, since: float, limit: int) -> list[str]:
+        return [
+            id
+            for (id,) in self._db.execute(
+                "SELECT id FROM jobs WHERE finished AND json_extract(run, '$.finished_at') >= ? ORDER BY number DESC LIMIT ?",
+                (since, limit),
+            )
+        ]
+
+    def log_record_at(self, run: Run, offset: int) -> int:
+        import mmap
+
+        if offset <= 0:
+            return 0
+        with (self._log_folder / f"{run.id}.jsonl").open("rb") as file:
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
+                return log.rfind(b"\n", 0, offset) + 1
+
     def load(self, id: str) -> Job:
         return self._jobs("WHERE id = ?", id)[0]
 

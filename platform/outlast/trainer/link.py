@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from outlast.failures import capture
 from outlast.trainer.messages import CONTROL_VARIABLE, Membership, Message, Pause, Preempted, Raised, decode
+from outlast.trainer.named_waits import named_waits
 from outlast.trainer.vitals import Vitals
 
 PULSE_S = 0.5
@@ -24,6 +25,7 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 class Link:
     def __init__(self, name: str) -> None:
         self.vitals = Vitals()
+        named_waits.watched = True
         self.membership: Membership | None = None
         """The newest one ordered."""
         self.pause_generation = -1
@@ -83,6 +85,7 @@ class Link:
             while True:
                 readable = dict(poller.poll(max(0.0, pulse_at - time.monotonic()) * 1000))
                 if self._signals.fileno() in readable and signal.SIGTERM in self._signals.recv(256):
+                    named_waits.preempted = True
                     self.send(Preempted())
                 if self._socket.fileno() in readable:
                     if not (received := self._socket.recv(1 << 16)):

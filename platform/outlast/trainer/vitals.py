@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from outlast.trainer.messages import Pulse, Wait
+from outlast.trainer.named_waits import named_waits
 
 _COMPILERS = (
     "/torch/_dynamo/convert_frame.py",
@@ -72,7 +73,7 @@ class Vitals:
             group, operation, since = waiting
             pulse.wait = Wait(group, pulse.entered.get(group, 0), operation, now - since)
         else:
-            pulse.wait = _oldest_own_collective()
+            pulse.wait = _oldest_own_collective() or named_waits.oldest()
             pulse.in_own_collective = pulse.wait is not None
         return pulse
 
@@ -80,7 +81,7 @@ class Vitals:
 def own_collectives_entered() -> dict[str, int]:
     """How many collectives the script has started in each of torch's process groups."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    entered = {}
+    entered = {"named": named_waits.submitted} if named_waits.submitted else {}
     for group, name in list(world.pg_names.items()) if world else []:
         try:
             backends = {each.name(): each for each in map(group._get_backend, group._device_types)}
