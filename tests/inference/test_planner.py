@@ -95,7 +95,7 @@ def test_memory_is_compared_with_what_a_slice_offers_and_not_with_its_name():
 
 def test_the_drawing_shows_each_slice_where_it_lies():
     drawing, summary = run_plan("--gpu", "H100", "3g.40gb", "2g.20gb,1g.10gb").stdout.splitlines()
-    assert [cell.strip() for cell in drawing.split("|")[1:-1]] == ["2g.20gb", ".", "1g.10gb", "3g.40gb"]
+    assert [cell.strip() for cell in drawing.split("|")[1:-1]] == ["2g.20gb", "1g.10gb", ".", "3g.40gb"]
     assert summary == "3 slices on 1 H100-80GB."
 
 

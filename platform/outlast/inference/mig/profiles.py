@@ -113,5 +113,5 @@ def models_called(name: str) -> list[Model]:
     sizes = [word for word in words if re.fullmatch(r"\d+GB", word)]
     if "NVL" in words and "H100" in words:
         return []  # It has 94 GB, and so other profiles.
-    named = ((model, *model.name.split("-")) for model in MODELS)
-    return [model for model, chip, size in named if chip in words and sizes in ([], [size])]
+    parts = {model: model.name.split("-") for model in MODELS}
+    return [model for model, (chip, size) in parts.items() if chip in words and sizes in ([], [size])]
