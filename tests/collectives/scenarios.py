@@ -44,7 +44,7 @@ def submit(c, rank, name, kind, group, salt):
 
 
 def random_orders(rank):
-    """Each order is of three collectives, whose names recur. A block holds a hundred orders."""
+    """Each order is of two to three collectives, whose names recur. A block holds a hundred orders."""
     kinds = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
     shared, own = random.Random(0), random.Random(rank + 1)
     checked = 0
@@ -53,6 +53,7 @@ def random_orders(rank):
             out = []
             for order in range(block * 100, block * 100 + 100):
                 plan = [(name, shared.choice(kinds), shared.choice(GROUPS)) for name in "abc"]
+                del plan[shared.choice([2, 2, 2, 3]) :]
                 own.shuffle(plan)
                 salts = {name: 3 * order + index for index, name in enumerate("abc")}
                 out += [submit(c, rank, *each, salts[each[0]]) for each in plan if rank in each[2]]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         CollectiveTimeoutError,
         Handle,
     )
+    from outlast.parallel.tensor.styles import ColwiseParallel, PlanError, ReplicatedParallel, RowwiseParallel
 
 __all__ = [
     "CollectiveDeadlockError",
@@ -22,7 +23,14 @@ __all__ = [
     "CollectivePeerError",
     "CollectiveTimeoutError",
     "Collectives",
+    "ColwiseParallel",
     "Handle",
+    "PlanError",
+    "ReplicatedParallel",
+    "RowwiseParallel",
 ]
 
-__getattr__, __dir__ = load_on_first_use(__name__, dict.fromkeys(__all__, "collectives"))
+_HOMES = dict.fromkeys(__all__, "collectives") | dict.fromkeys(
+    ["ColwiseParallel", "PlanError", "ReplicatedParallel", "RowwiseParallel"], "tensor.styles"
+)
+__getattr__, __dir__ = load_on_first_use(__name__, _HOMES)

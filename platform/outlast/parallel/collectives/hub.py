@@ -87,7 +87,7 @@ class Hub:
             messages = line.receive()
             if messages == [] and len(line.unread) < _LONGEST_GREETING:
                 return []
-            (token, rank), *rest = messages or ()
+            (token, rank), *rest = messages or []
             if secrets.compare_digest(token, self._token):
                 self._ranks[line], self._lines[rank] = rank, line
                 return rest

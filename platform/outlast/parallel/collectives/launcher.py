@@ -23,7 +23,7 @@ _Key = tuple[Sequence[int], str]
 class Launcher:
     """The script's own groups are left alone, since its plain calls on them would interleave with ours."""
 
-    def __init__(self, store: dist.Store, rank: int, on_fault: Callable[[Fault], None]) -> None:
+    def __init__(self, store: Any, rank: int, on_fault: Callable[[Fault], None]) -> None:
         self._store, self._rank, self._on_fault = store, rank, on_fault
         self._has_nccl = "nccl" in dist.get_backend_config()
         self._backends: dict[_Key, Any] = {}
@@ -69,15 +69,14 @@ class Launcher:
     def _launch(self, handle: Handle, backend: Any) -> list[dist.Work]:
         operation = handle._operation
         assert operation
-        with torch.inference_mode():
-            if handle._inputs_ready is None:
-                return operation.launch(backend)
-            if operation.device not in self._streams:
-                self._streams[operation.device] = torch.cuda.Stream(operation.device)
-            # The backend follows this thread's stream, and that follows the submitter's as it was then.
-            with torch.cuda.stream(stream := self._streams[operation.device]):
-                stream.wait_event(handle._inputs_ready)
-                return operation.launch(backend)
+        if handle._inputs_ready is None:
+            return operation.launch(backend)
+        if operation.device not in self._streams:
+            self._streams[operation.device] = torch.cuda.Stream(operation.device)
+        # The backend follows this thread's stream, and that follows the submitter's as it was then.
+        with torch.cuda.stream(stream := self._streams[operation.device]), torch.inference_mode():
+            stream.wait_event(handle._inputs_ready)
+            return operation.launch(backend)
 
     def _connect(self, key: _Key, device: torch.device) -> None:
         members = key[0]
@@ -87,7 +86,9 @@ class Launcher:
             place = store, members.index(self._rank), len(members)
             if device.type == "cuda" and self._has_nccl:
                 torch.cuda.set_device(device)
-                backend: Any = dist.ProcessGroupNCCL(*place, _TRANSFER_TIMEOUT)
+                options = dist.ProcessGroupNCCL.Options()
+                options._timeout = _TRANSFER_TIMEOUT
+                backend: Any = dist.ProcessGroupNCCL(*place, options)
                 backend.eager_connect_single_device(device)
             else:
                 backend = dist.ProcessGroupGloo(*place, _TRANSFER_TIMEOUT)

@@ -22,6 +22,7 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
+_REDUCTIONS = {getattr(dist.ReduceOp, name): name for name in _FOLDS}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 _COMPLEX = {torch.complex64, torch.complex128}
@@ -42,7 +43,9 @@ class Operation:
     def flat(self, given: Tensors, *, read: bool = False, written: bool = False) -> Tensor:
         """One run of memory: the tensor's own if it is that, and otherwise a stand-in."""
         if isinstance(given, Tensor) and given.is_contiguous() and not (given.is_conj() or given.is_neg()):
-            return given.detach().view(-1)
+            # Each call into torch costs tens of microseconds once a transfer has emptied the caches.
+            given = given.detach() if given.requires_grad else given
+            return given if given.dim() == 1 else given.view(-1)
         parts = [part.detach() for part in ([given] if isinstance(given, Tensor) else given)]
         stand_in = parts[0].new_empty(len(parts), *parts[0].shape)
         self.scratch.append(stand_in)
@@ -67,7 +70,8 @@ def broadcast(tensor: Tensor, source: int, members: Sequence[int], rank: int) ->
     if source not in members:
         raise ValueError(f"src is rank {source!r}, which is not in the group")
     operation.signature["source"] = int(source)
-    data = _as_bytes(operation.flat(tensor, read=rank == source, written=rank != source))
+    data = operation.flat(tensor, read=rank == source, written=rank != source)
+    data = data if data.dtype in _FLOATS else _as_bytes(data)
     operation.launch = lambda backend: [_broadcast(backend, data, members.index(source))]
     return operation
 
@@ -80,10 +84,12 @@ def all_gather(output: Tensors, tensor: Tensor, size: int) -> Operation:
 
     def launch(backend: Any) -> list[dist.Work]:
         if part.is_cuda or len(part) <= _GATHER_BY_BROADCAST_BYTES or size > _GATHER_BY_BROADCAST_RANKS:
-            return [backend._allgather_base(whole, part)]
+            with torch.inference_mode():
+                return [backend._allgather_base(whole, part)]
         # Gloo's own goes through a scratch copy of the whole.
         rows = whole.view(size, -1)
-        rows[backend.rank()].copy_(part)
+        with torch.inference_mode():
+            rows[backend.rank()].copy_(part)
         return [_broadcast(backend, row, source) for source, row in enumerate(rows)]
 
     operation.launch = launch
@@ -129,12 +135,13 @@ def all_to_all(
             "and be alike in the others"
         )
     splits = _splits("input", tensor, input_splits, size), _splits("output", output, output_splits, size)
-    operation.signature.update(shape=str(["*", *tensor.shape[1:]]).replace("'", ""), splits=splits)
+    row = tensor.shape[1:]
+    operation.signature.update(shape=f"rows of {list(row)}", splits=splits)
     sent = _as_bytes(operation.flat(tensor, read=True))
     received = _as_bytes(operation.flat(output, written=True))
-    if abs(sent.data_ptr() - received.data_ptr()) < max(len(sent), len(received)):
+    if abs(sent.data_ptr() - received.data_ptr()) < max(sent.nbytes, received.nbytes):
         operation.scratch.append(sent := sent.clone())  # Or what arrives could overwrite what has yet to go.
-    row_bytes = tensor.shape[1:].numel() * tensor.itemsize
+    row_bytes = row.numel() * tensor.itemsize
     sent_bytes, received_bytes = ([rows * row_bytes for rows in each] for each in splits)
     operation.launch = lambda backend: [backend.alltoall_base(received, sent, received_bytes, sent_bytes)]
     return operation
@@ -167,7 +174,7 @@ def _check_alike(role: str, tensor: Tensor, model: Tensor) -> None:
 
 
 def _check_whole(role: str, whole: Tensors, part: Tensor, size: int) -> None:
-    pieces = whole if isinstance(whole, list | tuple) else [whole]
+    pieces: Sequence[Any] = whole if isinstance(whole, list | tuple) else [whole]
     for piece in pieces:
         _check_alike(role, piece, part)
     if isinstance(whole, Tensor):
@@ -180,17 +187,18 @@ def _check_whole(role: str, whole: Tensors, part: Tensor, size: int) -> None:
 
 
 def _splits(role: str, tensor: Tensor, given: Sequence[int] | None, size: int) -> list[int]:
-    splits = [len(tensor) // size] * size if given is None else [int(rows) for rows in given]
-    if len(splits) != size or sum(splits) != len(tensor) or min(splits) < 0:
+    total = tensor.shape[0]
+    splits = [total // size] * size if given is None else [int(rows) for rows in given]
+    if len(splits) != size or sum(splits) != total or min(splits) < 0:
         how = "evenly" if given is None else f"as {splits}"
-        raise ValueError(f"The {len(tensor)} rows of {role} cannot be split {how} among {size} ranks")
+        raise ValueError(f"The {total} rows of {role} cannot be split {how} among {size} ranks")
     return splits
 
 
 def _reduction(operation: Operation, op: Any, dtype: torch.dtype, result: Tensor, size: int) -> Any:
     """Refuses here what a backend would refuse only after the other ranks had started."""
-    name = getattr(getattr(op, "op", op), "name", None)
-    if name not in _FOLDS:
+    name = _REDUCTIONS.get(op.op if type(op) is dist.ReduceOp else op)
+    if name is None:
         raise ValueError(f"op must be one of torch.distributed.ReduceOp.{', '.join(_FOLDS)}, not {op!r}")
     if name.startswith("B"):
         is_defined = dtype in _WHOLE and result.is_cpu
@@ -220,4 +228,4 @@ def _as_real(flat: Tensor) -> Tensor:
 
 def _as_bytes(flat: Tensor) -> Tensor:
     """So that every dtype can be moved. A tensor of one element or none is contiguous at any stride."""
-    return (flat if len(flat) > 1 else flat.as_strided(flat.shape, (1,))).view(torch.uint8)
+    return (flat if flat.numel() > 1 else flat.as_strided(flat.shape, (1,))).view(torch.uint8)

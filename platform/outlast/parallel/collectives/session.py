@@ -40,14 +40,14 @@ class Session:
         self._group = weakref.ref(dist.distributed_c10d._get_default_group())
         self._tickets = count()
         self._pending: dict[int, tuple[Handle, Sequence[int]]] = {}
-        self._submitters: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._submitters: set[int] = set()
         self._sending = threading.RLock()
         self._hub: Hub | None = None
         self._host = self.rank
         self._line: wire.Line | None = None
         self._said: list[Any] = []
         self._free_at = self._gave_up_at = time.monotonic()
-        self._store = dist.distributed_c10d._get_default_store()
+        self._store: Any = dist.distributed_c10d._get_default_store()
         token = ""
         try:
             token = self._join()
@@ -85,7 +85,8 @@ class Session:
 
     @property
     def is_current(self) -> bool:
-        return dist.is_initialized() and self._group() is dist.group.WORLD
+        group = self._group()
+        return group is not None and group is dist.distributed_c10d._world.default_pg
 
     @property
     def has_lost_peer(self) -> bool:
@@ -104,7 +105,7 @@ class Session:
                 )
             self.books.senders[handle._key] = handle, thread
             self.books.unclaimed[handle] = block
-        self._submitters.add(threading.current_thread())
+        self._submitters.add(thread)
         group = None if members is self.world else members
         return self._enter(handle, members, "submit", name, group, operation.signature)
 
@@ -181,7 +182,7 @@ class Session:
             return None
         waited_s = now - unstarted[0][0]
         self._free_at = max(self._free_at, unstarted[-1][0])
-        if len(unstarted) < len(waiting) or not are_all_stuck(waiting, set(self._submitters)):
+        if len(unstarted) < len(waiting) or not are_all_stuck(waiting, self._submitters):
             self._free_at = now
         if self.timeout_s is not None and waited_s > self.timeout_s:
             if self._said[:2] != ["give_up", unstarted[0][1]]:

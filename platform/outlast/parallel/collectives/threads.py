@@ -13,7 +13,7 @@ _OUR_PACKAGES = ("outlast", "outlast_checkpoint")
 _NEVER_WAKE_THE_SCRIPT = ("outlast-collectives", "outlast-link")
 
 
-def are_all_stuck(waiting: Collection[int], submitters: Collection[threading.Thread]) -> bool:
+def are_all_stuck(waiting: Collection[int], submitters: Collection[int]) -> bool:
     """`waiting` are the threads in `wait()`. In doubt the answer is no, since yes can stop the job."""
     frames = sys._current_frames()
     is_parked = is_serving = False
@@ -27,7 +27,7 @@ def are_all_stuck(waiting: Collection[int], submitters: Collection[threading.Thr
             return False
         if _is_idle_in_pool(frame):
             continue
-        may_submit = not thread.daemon or thread in submitters or _runs_script(frame)
+        may_submit = not thread.daemon or thread.ident in submitters or _runs_script(frame)
         if _waits_for_another_thread(frame):
             is_parked |= may_submit
         elif may_submit:
