@@ -12,7 +12,7 @@ def test_a_block_follows_the_members_and_a_lost_or_hung_rank_is_no_bug(cluster, 
         {"at": "outer", "step": 12, "rank": 1, "do": "sleep", "seconds": 600},
     ]
     trial = Trial(tmp_path, "named.py", steps=16, faults=faults).submit(cluster, workers=3, hang_timeout=3)
-    assert trial.finish().restarts == 3
+    assert trial.finish().restarts == 3, trial.story()
     leader = {each["step"]: each["pid"] for each in trial.trace("step") if each["rank"] == 0}
     assert leader[2] == leader[4], "The first loss was not recovered from in place"
     assert "never arrived at all_reduce" in trial.story()

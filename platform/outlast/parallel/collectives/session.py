@@ -61,8 +61,10 @@ class Session:
 
     def _join(self) -> str:
         """The first rank to come is the hub, so that no group waits for a rank that is not in it."""
-        # torchrun keeps its store from one attempt to the next.
-        attempt = f"outlast/collectives/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        # torchrun keeps its store from one attempt to the next. The platform does not, and there a newcomer
+        # counts more restarts than the survivors.
+        restarts = "" if named_waits.watched else os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        attempt = f"outlast/collectives/{restarts}"
         self._store = self._store.clone()
         number = self._store.add(f"{attempt}/sessions/{self.rank}", 1)
         self._store = dist.PrefixStore(f"{attempt}/{number}", self._store)
