@@ -1,12 +1,10 @@
 """The real controller and its API, with GPU nodes whose agents the test plays."""
 
 import asyncio
-import json
 import os
 from dataclasses import asdict
 from itertools import permutations
 
-import httpx
 import pytest
 
 from outlast.contract import NodeFinding
@@ -209,22 +207,18 @@ def test_a_node_that_joined_alone_is_judged_once_others_have_come(served):
     assert [state for name, state in states(served).items() if name != "a"] == ["HEALTHY"] * 3
 
 
-def test_kubernetes_gets_a_condition_and_a_cordon_and_both_are_undone(served, agents, monkeypatch):
-    patches = []
+def test_kubernetes_is_told_of_a_fault_and_of_its_end(served, agents, monkeypatch):
+    """tests/deploy has what a real API server makes of it."""
+    marks = []
 
-    def serve(request):
-        patches.append((request.url.path, json.loads(request.content)))
-        return httpx.Response(200)
+    async def mark(node, fault, now):
+        marks.append((node, fault))
+        return ""
 
-    def client():
-        return httpx.AsyncClient(base_url="https://api", transport=httpx.MockTransport(serve))
-
-    monkeypatch.setattr(kubernetes, "in_cluster_client", client)
+    monkeypatch.setattr(kubernetes, "mark", mark)
     (served.home.root / "fleet.yaml").write_text("kubernetes: true")
     agents.send("b", ECC)
     until(served, lambda: "done" in served.client.node("b").report().reason)
     assert served.client.node("b").release().state == "HEALTHY"
-    wait_until(lambda: len(patches) == 4, "the patches")
-    assert [path for path, _ in patches] == ["/api/v1/nodes/host-b", "/api/v1/nodes/host-b/status"] * 2
-    assert [patch["spec"]["unschedulable"] for _, patch in patches[::2]] == [True, False]
-    assert [patch["status"]["conditions"][0]["status"] for _, patch in patches[1::2]] == ["False", "True"]
+    wait_until(lambda: len(marks) == 2, "both marks")
+    assert [(node, bool(fault)) for node, fault in marks] == [("host-b", True), ("host-b", False)]

@@ -1,0 +1,14 @@
+# The last rung of remediation cordons the Kubernetes node and sets its condition OutlastHealthy.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - rights.yaml
+patches:
+  - patch: |-
+      apiVersion: v1
+      kind: ConfigMap
+      metadata:
+        name: outlast
+      data:
+        fleet.yaml: |
+          kubernetes: true
