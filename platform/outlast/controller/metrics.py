@@ -78,8 +78,9 @@ class _Scrape(Collector):
         recoveries = CounterMetricFamily(
             "outlast_job_recoveries", "Recoveries from a failure.", labels=_JOB_LABELS
         )
-        spent = CounterMetricFamily(
-            "outlast_job_time_seconds", "Where its time went.", labels=[*_JOB_LABELS, "use"]
+        # No counter: a step under way is productive until a failure shows that it was not.
+        spent = GaugeMetricFamily(
+            "outlast_job_time_spent_seconds", "Where its time went.", labels=[*_JOB_LABELS, "use"]
         )
         for job in statuses:
             state.add_metric([job.name, job.id, job.state], 1)
@@ -116,17 +117,14 @@ class _Scrape(Collector):
 
     def _fleet(self) -> Iterator[Metric]:
         nodes = self._core.node_statuses()
-        # A lost node that has come back under a new id is no longer missing.
-        machines = {node.identity or node.id: node for node in nodes}
-        machines |= {node.identity or node.id: node for node in nodes if node.state is not NodeState.LOST}
-        states = Counter(node.state for node in machines.values())
+        states = Counter(node.state for node in nodes)
         yield _gauge_by("nodes", "Worker nodes.", "state", {state: states[state] for state in NodeState})
         out = GaugeMetricFamily(
             "outlast_node_out_of_service",
             "1 for each live node that is draining, cordoned or quarantined.",
             labels=["node", "name", "state"],
         )
-        for node in machines.values():
+        for node in nodes:
             if node.state in (NodeState.DRAINING, NodeState.CORDONED, NodeState.QUARANTINED):
                 out.add_metric([node.id[:8], node.name, node.state], 1)
         yield out

@@ -64,7 +64,7 @@ class JobPage(BaseModel):
 
 
 class JobLists(BaseModel):
-    per_page: int = JOBS_PER_PAGE
+    per_page: int
     running: JobPage
     waiting: JobPage
     finished: JobPage
@@ -95,6 +95,7 @@ async def job_lists(
     active.sort(key=lambda job: (-job.spec.priority, job.run.queued_at))
     ids, total = core.jobs.store.finished_ids(text, finished, JOBS_PER_PAGE)
     return JobLists(
+        per_page=JOBS_PER_PAGE,
         running=page_of([job for job in active if not _waits(job)], running),
         waiting=page_of([job for job in active if _waits(job)], waiting),
         finished=page([core.jobs.store.load(id) for id in ids], total, finished),

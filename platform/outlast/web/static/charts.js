@@ -4,7 +4,9 @@ import { h } from "./dom.js";
 
 const SIDE = 1000;
 const LARGEST = 1e300; // The distance between two larger numbers may overflow.
-const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+const TIME_STEPS = [
+  1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400,
+];
 
 function roundStep(rough) {
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -34,10 +36,17 @@ export function linear(low, high, { whole = false, widen = false } = {}) {
 
 export function logarithmic(low, high) {
   [low, high] = [Math.max(low, 1 / LARGEST) / 1.05, Math.min(high, LARGEST) * 1.05];
-  const decades = linear(Math.log10(low), Math.log10(high), { whole: true }).ticks.map((power) => 10 ** power);
+  const decades = linear(Math.log10(low), Math.log10(high), { whole: true }).ticks.map(
+    (power) => 10 ** power,
+  );
   const between = [decades[0] / 10, ...decades].flatMap((decade) => [decade, 2 * decade, 5 * decade]);
   const ticks = high / low > 200 ? decades : high / low > 8 ? between : linear(low, high).ticks;
-  return scale(low, high, ticks.filter((tick) => low <= tick && tick <= high), Math.log10);
+  return scale(
+    low,
+    high,
+    ticks.filter((tick) => low <= tick && tick <= high),
+    Math.log10,
+  );
 }
 
 export function times(start, end) {
@@ -47,7 +56,10 @@ export function times(start, end) {
   return scale(start, end, multiples(step, start, end, -60 * new Date(1000 * end).getTimezoneOffset()));
 }
 
-const place = (x, y) => ([at, value]) => `${(SIDE * x.share(at)).toFixed(1)},${(SIDE * (1 - y.share(value))).toFixed(1)}`;
+const place =
+  (x, y) =>
+  ([at, value]) =>
+    `${(SIDE * x.share(at)).toFixed(1)},${(SIDE * (1 - y.share(value))).toFixed(1)}`;
 
 /** Through points [x, y], with a gap wherever y is null. A point on its own is a dot. */
 export function line(x, y, points) {
@@ -68,7 +80,10 @@ export function band(x, y, points) {
 /** A vertical rule at each of these x. */
 export function rules(x, places, kind) {
   const distinct = new Set(places.map((at) => (SIDE * x.share(at)).toFixed(0)));
-  return distinct.size > 0 && h("path.rule", { class: kind, d: [...distinct].map((at) => `M${at},0V${SIDE}`).join("") });
+  return (
+    distinct.size > 0 &&
+    h("path.rule", { class: kind, d: [...distinct].map((at) => `M${at},0V${SIDE}`).join("") })
+  );
 }
 
 /** `describe(x)` gives {at, lines} for the place under the pointer, which `pointer` remembers between drawings. */
@@ -85,14 +100,25 @@ export function chart({ label, x, y, xLabel, yLabel, shapes, describe, pointer, 
     h(
       "div.plot",
       { role: "img", "aria-label": label, onpointermove: point, onpointerleave: point },
-      h("div", y.ticks.map((tick) => h("div.y", { style: `bottom: ${100 * y.share(tick)}%` }, h("span", yLabel(tick))))),
-      h("div", x.ticks.map((tick) => h("div.x", { style: across(tick) }, xLabel(tick)))),
+      h(
+        "div",
+        y.ticks.map((tick) =>
+          h("div.y", { style: `bottom: ${100 * y.share(tick)}%` }, h("span", yLabel(tick))),
+        ),
+      ),
+      h(
+        "div",
+        x.ticks.map((tick) => h("div.x", { style: across(tick) }, xLabel(tick))),
+      ),
       h("svg", { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" }, shapes),
       under &&
         h(
           "div.cursor",
           { style: across(under.at), class: x.share(under.at) > 0.5 && "flipped" },
-          h("div.tip", under.lines.filter(Boolean).map((text) => h("div", text))),
+          h(
+            "div.tip",
+            under.lines.filter(Boolean).map((text) => h("div", text)),
+          ),
         ),
     ),
   );

@@ -44,7 +44,9 @@ export function patch(parent, children) {
 
 function create(tag) {
   if (tag === "#text") return document.createTextNode("");
-  return SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  return SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
 }
 
 function update(node, wanted) {
@@ -59,7 +61,8 @@ function update(node, wanted) {
     const value = wanted.props[name];
     if (value === before?.props[name] || name === "key" || name === "after") continue;
     if (name.startsWith("on")) node[name] = value ?? null;
-    else if (name === "style") node.style.cssText = value ?? ""; // The page's policy forbids the attribute.
+    else if (name === "style")
+      node.style.cssText = value ?? ""; // The page's policy forbids the attribute.
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }

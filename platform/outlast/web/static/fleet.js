@@ -3,12 +3,31 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, integer, number, shortNode, words } from "./format.js";
-import { card, choice, empty, facts, nodeLink, pager, pill, prose, searchBox, table, tile, timeline, tone, when } from "./parts.js";
+import {
+  card,
+  choice,
+  empty,
+  facts,
+  nodeLink,
+  pager,
+  pill,
+  prose,
+  searchBox,
+  table,
+  tile,
+  timeline,
+  tone,
+  when,
+} from "./parts.js";
 
 const PER_PAGE = 50;
 const WORST_FIRST = ["QUARANTINED", "DRAINING", "CORDONED", "LOST", "CHECKING", "HEALTHY"];
 const COLUMNS = [
-  ["Node", "name", (node) => nodeLink(node.id, [h("strong", node.name), h("span.dim", ` ${shortNode(node.id)}`)])],
+  [
+    "Node",
+    "name",
+    (node) => nodeLink(node.id, [h("strong", node.name), h("span.dim", ` ${shortNode(node.id)}`)]),
+  ],
   ["State", "state", (node) => pill(node.state)],
   ["Why", "text", (node) => prose(node.reason)],
   ["Workers", "n wide", (node) => integer(node.workers)],
@@ -21,7 +40,13 @@ function square(node) {
   const title = `${node.name}: ${words(node.state)}, ${count(node.workers, "worker")}. ${node.reason}`;
   const kind = `${tone(node.state)} ${node.state === "HEALTHY" && !node.workers ? "idle" : words(node.state)}`;
   // The table reaches the same links, without a thousand stops of the Tab key.
-  return h("a", { key: node.id, href: `#/fleet/${encodeURIComponent(node.id)}`, class: kind, title, tabindex: -1 });
+  return h("a", {
+    key: node.id,
+    href: `#/fleet/${encodeURIComponent(node.id)}`,
+    class: kind,
+    title,
+    tabindex: -1,
+  });
 }
 
 export function fleetView(app) {
@@ -38,23 +63,49 @@ export function fleetView(app) {
     const matches = (node) =>
       ["all", node.state].includes(query.state) &&
       [node.name, node.id, node.address, node.reason].some((field) => field.toLowerCase().includes(text));
-    const found = WORST_FIRST.flatMap((state) => nodes.filter((node) => node.state === state && matches(node)));
+    const found = WORST_FIRST.flatMap((state) =>
+      nodes.filter((node) => node.state === state && matches(node)),
+    );
     const skip = query.skip < found.length ? query.skip : 0;
     const labels = { all: "All" };
     for (const state of WORST_FIRST) {
       const many = nodes.filter((node) => node.state === state).length;
       if (many || state === query.state) labels[state] = `${integer(many)} ${words(state)}`;
     }
-    const key = { good: "working", "good idle": "idle", busy: "checking", warn: "cordoned or draining", bad: "quarantined", quiet: "lost" };
-    const legend = h("div.legend", Object.entries(key).map(([kind, label]) => h("span.swatch", { class: kind }, label)));
+    const key = {
+      good: "working",
+      "good idle": "idle",
+      busy: "checking",
+      warn: "cordoned or draining",
+      bad: "quarantined",
+      quiet: "lost",
+    };
+    const legend = h(
+      "div.legend",
+      Object.entries(key).map(([kind, label]) => h("span.swatch", { class: kind }, label)),
+    );
     return [
-      h("div.heading", h("h1.grows", "Fleet"), searchBox("Find by name, id or reason", (text) => ask({ text }))),
-      card("map", count(nodes.length, "node"), legend, h("div.squares", { class: nodes.length <= 128 && "few" }, nodes.map(square))),
+      h(
+        "div.heading",
+        h("h1.grows", "Fleet"),
+        searchBox("Find by name, id or reason", (text) => ask({ text })),
+      ),
+      card(
+        "map",
+        count(nodes.length, "node"),
+        legend,
+        h("div.squares", { class: nodes.length <= 128 && "few" }, nodes.map(square)),
+      ),
       card(
         "nodes",
         "Nodes",
-        [choice(labels, query.state, (state) => ask({ state })), pager(skip, PER_PAGE, found.length, (skip) => ask({ skip }))],
-        found.length ? table(COLUMNS, found.slice(skip, skip + PER_PAGE), (node) => node.id) : empty("No nodes to show."),
+        [
+          choice(labels, query.state, (state) => ask({ state })),
+          pager(skip, PER_PAGE, found.length, (skip) => ask({ skip })),
+        ],
+        found.length
+          ? table(COLUMNS, found.slice(skip, skip + PER_PAGE), (node) => node.id)
+          : empty("No nodes to show."),
       ),
     ];
   }
@@ -79,7 +130,12 @@ export function nodeView(app, id) {
         h("h1", node.name),
         pill(node.state),
         h("span.dim.grows", `${shortNode(node.id)} · ${node.address}`),
-        ray_dashboard && h("a", { href: `${ray_dashboard}/#/cluster/nodes/${node.id}`, target: "_blank" }, "This node in Ray ↗"),
+        ray_dashboard &&
+          h(
+            "a",
+            { href: `${ray_dashboard}/#/cluster/nodes/${node.id}`, target: "_blank" },
+            "This node in Ray ↗",
+          ),
       ),
       node.reason && h("div.banner", { key: "reason", class: tone(node.state) }, prose(node.reason)),
       h(
@@ -96,9 +152,19 @@ export function nodeView(app, id) {
       ),
       events.length > 0 && card("history", "Timeline", null, timeline(events, now)),
       node.audit.length > 0 && card("audit", "Host settings", null, checks(node.audit)),
-      card("details", "Details", null, facts({ Id: h("code", node.id), Hardware: node.hardware, ...node.software })),
+      card(
+        "details",
+        "Details",
+        null,
+        facts({ Id: h("code", node.id), Hardware: node.hardware, ...node.software }),
+      ),
     ];
   }
 
-  return { tab: "fleet", title: "Node", draw, load: async () => (node = await get(`nodes/${encodeURIComponent(id)}`)) };
+  return {
+    tab: "fleet",
+    title: "Node",
+    draw,
+    load: async () => (node = await get(`nodes/${encodeURIComponent(id)}`)),
+  };
 }

@@ -2,7 +2,7 @@
 
 import { band, chart, line, linear, logarithmic, rules, times } from "./charts.js";
 import { h } from "./dom.js";
-import { brief, clock, count, duration, integer, number, percent, words } from "./format.js";
+import { brief, clock, count, duration, integer, number, percent, tickTime, words } from "./format.js";
 import { empty, meter, nodeLink } from "./parts.js";
 
 const LISTED_RANKS = 8;
@@ -18,11 +18,35 @@ const USES = {
 };
 
 /** In the order of `history.Bucket`. */
-export function bucketOf([first, last, reported, notFinite, loss, lowest, highest, seconds, mostSeconds, endedAt]) {
-  return { first, last, at: (first + last) / 2, reported, notFinite, loss, lowest, highest, seconds, mostSeconds, endedAt };
+export function bucketOf([
+  first,
+  last,
+  reported,
+  notFinite,
+  loss,
+  lowest,
+  highest,
+  seconds,
+  mostSeconds,
+  endedAt,
+]) {
+  return {
+    first,
+    last,
+    at: (first + last) / 2,
+    reported,
+    notFinite,
+    loss,
+    lowest,
+    highest,
+    seconds,
+    mostSeconds,
+    endedAt,
+  };
 }
 
-const nearest = (items, at) => items.reduce((best, each) => (Math.abs(each.at - at) < Math.abs(best.at - at) ? each : best));
+const nearest = (items, at) =>
+  items.reduce((best, each) => (Math.abs(each.at - at) < Math.abs(best.at - at) ? each : best));
 const swatch = (kind, text) => h("span.swatch", { class: kind }, text);
 
 export function noSteps(job) {
@@ -33,7 +57,9 @@ export function noSteps(job) {
 function byStep(label, { buckets, failures }, y, yLabel, shapes, describe, canvas) {
   const x = linear(buckets[0].first, buckets.at(-1).last, { whole: true });
   // A failure is drawn at the last step before it that still counts.
-  const struck = failures.map(({ time }) => buckets.findLast((bucket) => bucket.endedAt <= time)).filter(Boolean);
+  const struck = failures
+    .map(({ time }) => buckets.findLast((bucket) => bucket.endedAt <= time))
+    .filter(Boolean);
   return chart({
     ...canvas,
     label,
@@ -41,11 +67,21 @@ function byStep(label, { buckets, failures }, y, yLabel, shapes, describe, canva
     y,
     yLabel,
     xLabel: brief,
-    shapes: [rules(x, struck.map((bucket) => bucket.last), "failure"), shapes(x)],
+    shapes: [
+      rules(
+        x,
+        struck.map((bucket) => bucket.last),
+        "failure",
+      ),
+      shapes(x),
+    ],
     describe(at) {
       const bucket = nearest(buckets, at);
       const [first, last] = [bucket.first, bucket.last].map(integer);
-      return { at: bucket.at, lines: [first === last ? `Step ${first}` : `Steps ${first}–${last}`, ...describe(bucket)] };
+      return {
+        at: bucket.at,
+        lines: [first === last ? `Step ${first}` : `Steps ${first}–${last}`, ...describe(bucket)],
+      };
     },
   });
 }
@@ -62,8 +98,16 @@ export function lossChart(data, isLogarithmic, canvas) {
   const broken = buckets.filter((bucket) => bucket.notFinite).map((bucket) => bucket.at);
   const shapes = (x) => [
     rules(x, broken, "not-finite"),
-    band(x, y, buckets.map((bucket) => [bucket.at, bucket.lowest, bucket.highest])),
-    line(x, y, buckets.map((bucket) => [bucket.at, bucket.loss])),
+    band(
+      x,
+      y,
+      buckets.map((bucket) => [bucket.at, bucket.lowest, bucket.highest]),
+    ),
+    line(
+      x,
+      y,
+      buckets.map((bucket) => [bucket.at, bucket.loss]),
+    ),
   ];
   const describe = ({ loss, lowest, highest, notFinite }) => [
     loss != null && `Loss ${number(loss)}`,
@@ -87,10 +131,21 @@ export function stepTimeChart(data, canvas) {
   const { buckets } = data;
   const y = linear(0, Math.max(...buckets.map((bucket) => bucket.mostSeconds)), { widen: true });
   const shapes = (x) => [
-    band(x, y, buckets.map((bucket) => [bucket.at, bucket.seconds, bucket.mostSeconds])),
-    line(x, y, buckets.map((bucket) => [bucket.at, bucket.seconds])),
+    band(
+      x,
+      y,
+      buckets.map((bucket) => [bucket.at, bucket.seconds, bucket.mostSeconds]),
+    ),
+    line(
+      x,
+      y,
+      buckets.map((bucket) => [bucket.at, bucket.seconds]),
+    ),
   ];
-  const describe = (bucket) => [duration(bucket.seconds), bucket.reported > 1 && `At most ${duration(bucket.mostSeconds)}`];
+  const describe = (bucket) => [
+    duration(bucket.seconds),
+    bucket.reported > 1 && `At most ${duration(bucket.mostSeconds)}`,
+  ];
   const yLabel = (tick) => (tick < 60 ? duration(tick) : `${brief(tick)} s`);
   return byStep("Step time by step", data, y, yLabel, shapes, describe, canvas);
 }
@@ -110,19 +165,30 @@ export function sizeChart(job, { sizes, failures }, now, canvas) {
     label: "World size over time",
     x,
     y,
-    xLabel: (tick) => clock(tick, now),
+    xLabel: (tick) => tickTime(tick, x.high - x.low),
     yLabel: integer,
     shapes: [
-      band(x, y, corners.map(([at, workers]) => [at, 0, workers])),
+      band(
+        x,
+        y,
+        corners.map(([at, workers]) => [at, 0, workers]),
+      ),
       line(x, y, corners),
-      rules(x, failures.map(({ time }) => time), "failure"),
+      rules(
+        x,
+        failures.map(({ time }) => time),
+        "failure",
+      ),
     ],
     describe: (at) => ({
       at,
       lines: [
         clock(at, now),
         count(sizes.findLast(([since]) => since <= at)?.[1] ?? 0, "worker"),
-        ...failures.filter(isNear(at)).slice(-3).map((event) => `Failure: ${words(event.failure?.kind ?? event.type)}`),
+        ...failures
+          .filter(isNear(at))
+          .slice(-3)
+          .map((event) => `Failure: ${words(event.failure?.kind ?? event.type)}`),
       ],
     }),
   });
@@ -144,14 +210,26 @@ export function rankTimes(job, canvas) {
     );
   if (ranks.length <= LISTED_RANKS) return h("div.bars", ranks.map(row));
   const [x, y] = [linear(0, ranks.length, { whole: true }), linear(0, most, { widen: true })];
-  const columns = ranks.flatMap(({ at, seconds }) => [[at, 0, seconds], [at + 1, 0, seconds]]);
+  const columns = ranks.flatMap(({ at, seconds }) => [
+    [at, 0, seconds],
+    [at + 1, 0, seconds],
+  ]);
   const describe = (place) => {
     const { at, seconds } = nearest(ranks, place - 0.5);
     return { at: at + 0.5, lines: [`Rank ${at}`, duration(seconds)] };
   };
   const shapes = band(x, y, columns);
   return [
-    chart({ ...canvas, label: "Compute time by rank", x, y, xLabel: integer, yLabel: duration, shapes, describe }),
+    chart({
+      ...canvas,
+      label: "Compute time by rank",
+      x,
+      y,
+      xLabel: integer,
+      yLabel: duration,
+      shapes,
+      describe,
+    }),
     h("p.dim", `The median is ${duration(median)}. The slowest:`),
     h("div.bars", slowestFirst.slice(0, 3).map(row)),
   ];
@@ -161,9 +239,18 @@ export function timeSpent(job) {
   const uses = Object.entries(job.time_spent).filter(([, seconds]) => seconds >= 0.0005);
   const total = uses.reduce((sum, [, seconds]) => sum + seconds, 0);
   const row = ([use, seconds]) =>
-    h("div.use", { title: USES[use] }, swatch(use, words(use)), h("span.n", duration(seconds)), h("span.n.dim", percent(seconds / total)));
+    h(
+      "div.use",
+      { title: USES[use] },
+      swatch(use, words(use)),
+      h("span.n", duration(seconds)),
+      h("span.n.dim", percent(seconds / total)),
+    );
   return [
-    h("div.stack", uses.map(([use, seconds]) => h("div", { class: use, style: `flex-grow: ${(100 * seconds) / total}` }))),
+    h(
+      "div.stack",
+      uses.map(([use, seconds]) => h("div", { class: use, style: `flex-grow: ${(100 * seconds) / total}` })),
+    ),
     h("div.uses", uses.map(row)),
   ];
 }

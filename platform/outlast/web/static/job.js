@@ -3,18 +3,30 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { NOTHING, count, duration, fullTime, integer, number, percent, plain, relative } from "./format.js";
-import { bucketOf, lossChart, noSteps, rankTimes, sizeChart, stepTimeChart, timeSpent } from "./job-charts.js";
+import {
+  bucketOf,
+  lossChart,
+  noSteps,
+  rankTimes,
+  sizeChart,
+  stepTimeChart,
+  timeSpent,
+} from "./job-charts.js";
 import { logView } from "./log.js";
 import { card, choice, facts, meter, pill, prose, tile, timeline, verdict, when } from "./parts.js";
 
 const MOST_EVENTS = 500;
 
-const isFailure = (event) => event.type !== "failed" && (event.failure || /^(failure|supervisor_lost)$/.test(event.type));
+const isFailure = (event) =>
+  event.type !== "failed" && (event.failure || /^(failure|supervisor_lost)$/.test(event.type));
 export const wanted = (job) => [...new Set([job.min_workers, job.max_workers])].map(integer).join(" to ");
 export const goodput = (job) => (job.time_spent.productive ? percent(job.goodput) : NOTHING);
 
 export function whyItWaits(job, now) {
-  return [prose(job.reason), job.next_attempt_at != null && [" Next attempt ", when(job.next_attempt_at, now), "."]];
+  return [
+    prose(job.reason),
+    job.next_attempt_at != null && [" Next attempt ", when(job.next_attempt_at, now), "."],
+  ];
 }
 
 export function jobView(app, name) {
@@ -52,11 +64,15 @@ export function jobView(app, name) {
   function draw({ now, ray_dashboard }) {
     const data = { ...charts, failures };
     const hasSteps = charts.buckets.length > 0;
-    const lossOptions = [option("span", { all: "Whole run", recent: "Recent" }), option("scale", { linear: "Linear", log: "Log" })];
+    const lossOptions = [
+      option("span", { all: "Whole run", recent: "Recent" }),
+      option("scale", { linear: "Linear", log: "Log" }),
+    ];
     const shown = options.events === "all" ? events : failures;
     return [
       heading(job, now, ray_dashboard && charts.ray_job && `${ray_dashboard}/#/jobs/${charts.ray_job}`),
-      (job.reason || job.next_attempt_at != null) && h("div.banner.warn", { key: "waits" }, whyItWaits(job, now)),
+      (job.reason || job.next_attempt_at != null) &&
+        h("div.banner.warn", { key: "waits" }, whyItWaits(job, now)),
       job.failure && ending(job.failure),
       tiles(job, now),
       h(
@@ -70,10 +86,16 @@ export function jobView(app, name) {
           "Timeline",
           failures.length > 0 && option("events", { all: "All", failures: "Failures" }),
           h("div.fills", timeline(shown, now)),
-          eventCount > MOST_EVENTS && h("p.dim", prose(`The newest ${MOST_EVENTS}. \`platform events\` lists all.`)),
+          eventCount > MOST_EVENTS &&
+            h("p.dim", prose(`The newest ${MOST_EVENTS}. \`platform events\` lists all.`)),
         ),
         card("spent", "Where the time went", null, timeSpent(job)),
-        card("ranks", "Step time by rank", hasSteps && "compute only", hasSteps ? rankTimes(job, canvas) : noSteps(job)),
+        card(
+          "ranks",
+          "Step time by rank",
+          hasSteps && "compute only",
+          hasSteps ? rankTimes(job, canvas) : noSteps(job),
+        ),
       ),
       log.draw(),
       card("details", "Details", null, details(job)),
@@ -123,13 +145,33 @@ function tiles(job, now) {
         job.total_steps > 0 && meter(job.step / job.total_steps),
       ),
       tile("Loss", number(job.loss)),
-      tile("Step time", duration(job.step_seconds), left ? `${duration(Math.ceil((job.total_steps - job.step) * job.step_seconds))} left` : null),
+      tile(
+        "Step time",
+        duration(job.step_seconds),
+        left ? `${duration(Math.ceil((job.total_steps - job.step) * job.step_seconds))} left` : null,
+      ),
     ],
-    tile("Workers", hasEnded ? NOTHING : integer(job.world_size), `${hasEnded ? "wanted" : "wants"} ${wanted(job)}`),
-    tile("Goodput", goodput(job), `of ${duration(Object.values(job.time_spent).reduce((sum, each) => sum + each))}`),
-    tile("Recoveries", integer(job.restarts), job.restarts > 0 && `cost ${duration(detecting + recovering + redone)}`),
+    tile(
+      "Workers",
+      hasEnded ? NOTHING : integer(job.world_size),
+      `${hasEnded ? "wanted" : "wants"} ${wanted(job)}`,
+    ),
+    tile(
+      "Goodput",
+      goodput(job),
+      `of ${duration(Object.values(job.time_spent).reduce((sum, each) => sum + each))}`,
+    ),
+    tile(
+      "Recoveries",
+      integer(job.restarts),
+      job.restarts > 0 && `cost ${duration(detecting + recovering + redone)}`,
+    ),
     job.checkpoint_step != null &&
-      tile("Checkpoint", [h("small", "step "), integer(job.checkpoint_step)], job.checkpoint_at && relative(job.checkpoint_at, now)),
+      tile(
+        "Checkpoint",
+        [h("small", "step "), integer(job.checkpoint_step)],
+        job.checkpoint_at && relative(job.checkpoint_at, now),
+      ),
   );
 }
 
@@ -139,7 +181,9 @@ function details(job) {
     Submitted: fullTime(job.submitted_at),
     Priority: String(job.priority),
     Placement: nodes.size > 0 && `${count(job.workers.length, "worker")} on ${count(nodes.size, "node")}`,
-    Metrics: Object.entries(job.metrics).map(([name, value]) => `${name} ${number(value)}`).join(", "),
+    Metrics: Object.entries(job.metrics)
+      .map(([name, value]) => `${name} ${number(value)}`)
+      .join(", "),
     Checkpoints: h("code", job.checkpoint_path),
     Notices: job.notices.length > 0 && job.notices.map((notice) => h("p", prose(notice))),
   });

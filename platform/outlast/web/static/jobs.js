@@ -12,12 +12,18 @@ function progress(job) {
 }
 
 function outcome({ failure }) {
-  return failure && h("div.clipped", h("strong", words(failure.kind)), " ", plain(failure.message.slice(0, 300)));
+  return (
+    failure && h("div.clipped", h("strong", words(failure.kind)), " ", plain(failure.message.slice(0, 300)))
+  );
 }
 
 function columns(now) {
   const first = [
-    ["Job", "name", (job) => jobLink(job.id, [h("strong", job.name), h("span.dim", job.id.slice(job.name.length))])],
+    [
+      "Job",
+      "name",
+      (job) => jobLink(job.id, [h("strong", job.name), h("span.dim", job.id.slice(job.name.length))]),
+    ],
     ["State", "state", (job) => pill(job.state)],
   ];
   const figures = [
@@ -40,7 +46,12 @@ function columns(now) {
       ["Priority", "n wide", (job) => job.priority],
       ["Submitted", "n wide", (job) => when(job.submitted_at, now)],
     ],
-    finished: [...first, ["Cause", "text wide", outcome], ...figures, ["Ended", "n wide", (job) => when(job.finished_at, now)]],
+    finished: [
+      ...first,
+      ["Cause", "text wide", outcome],
+      ...figures,
+      ["Ended", "n wide", (job) => when(job.finished_at, now)],
+    ],
   };
 }
 
@@ -49,10 +60,22 @@ function tiles({ jobs, nodes }) {
   const note = (many, text) => many > 0 && `${integer(many)} ${text}`;
   return h(
     "div.tiles",
-    tile("Running", integer(sum(jobs, "RUNNING", "STARTING", "RECOVERING")), note(jobs.RECOVERING, "recovering")),
-    tile("Waiting", integer(sum(jobs, "QUEUED", "WAITING_TO_RETRY")), note(jobs.WAITING_TO_RETRY, "to retry")),
+    tile(
+      "Running",
+      integer(sum(jobs, "RUNNING", "STARTING", "RECOVERING")),
+      note(jobs.RECOVERING, "recovering"),
+    ),
+    tile(
+      "Waiting",
+      integer(sum(jobs, "QUEUED", "WAITING_TO_RETRY")),
+      note(jobs.WAITING_TO_RETRY, "to retry"),
+    ),
     tile("Healthy nodes", integer(sum(nodes, "HEALTHY")), note(nodes.CHECKING, "being checked")),
-    tile("Nodes out of service", integer(sum(nodes, "CORDONED", "DRAINING", "QUARANTINED")), note(nodes.LOST, "lost")),
+    tile(
+      "Nodes out of service",
+      integer(sum(nodes, "CORDONED", "DRAINING", "QUARANTINED")),
+      note(nodes.LOST, "lost"),
+    ),
   );
 }
 
@@ -71,12 +94,26 @@ export function jobsView(app) {
       const { jobs, skip, total } = lists[name];
       const pages = pager(skip, lists.per_page, total, (to) => ask({ [name]: to }));
       const title = name[0].toUpperCase() + name.slice(1);
-      return total > 0 && card(name, title, pages ?? count(total, "job"), table(columnsOfList, jobs, (job) => job.id));
+      return (
+        total > 0 &&
+        card(
+          name,
+          title,
+          pages ?? count(total, "job"),
+          table(columnsOfList, jobs, (job) => job.id),
+        )
+      );
     };
     const cards = Object.entries(columns(summary.now)).map(drawList).filter(Boolean);
-    const none = query.search ? "No job's name or id holds that." : ["No jobs yet. Start one with ", h("code", "platform submit job.yaml"), "."];
+    const none = query.search
+      ? "No job's name or id holds that."
+      : ["No jobs yet. Start one with ", h("code", "platform submit job.yaml"), "."];
     return [
-      h("div.heading", h("h1.grows", "Jobs"), searchBox("Find by name or id", (search) => ask({ search, ...FIRST_PAGES }))),
+      h(
+        "div.heading",
+        h("h1.grows", "Jobs"),
+        searchBox("Find by name or id", (search) => ask({ search, ...FIRST_PAGES })),
+      ),
       tiles(summary),
       cards.length ? cards : h("div.card", empty(none)),
     ];

@@ -57,7 +57,8 @@ export function logView(app, job) {
 
   function scroll(box) {
     if (following) box.scrollTop = box.scrollHeight;
-    else if (keepInView != null) box.scrollTop = box.querySelector(`[data-start="${keepInView}"]`).offsetTop - 80;
+    else if (keepInView != null)
+      box.scrollTop = box.querySelector(`[data-start="${keepInView}"]`).offsetTop - 80;
     keepInView = null;
   }
 
@@ -76,7 +77,8 @@ export function logView(app, job) {
       searchBox("Filter the loaded lines", setFilter),
       h("button", { "aria-pressed": String(following), onclick: () => follow(!following) }, "Follow"),
     ];
-    const earlier = pages[0]?.start > 0 && h("button", { key: "earlier", onclick: showEarlier }, "Show earlier lines");
+    const earlier =
+      pages[0]?.start > 0 && h("button", { key: "earlier", onclick: showEarlier }, "Show earlier lines");
     const lines = h("div.lines", { tabindex: 0, onscroll, after: scroll }, earlier, pages.map(drawPage));
     return card("log", "Output", tools, pages.length ? lines : empty("Nothing has been printed."));
   }

@@ -60,7 +60,8 @@ async function refresh() {
   loading.isLoaded ||= !error;
   loading.refusal = isRefusal ? error.message : null;
   trouble = error && !isRefusal ? (trouble ?? { since: summary?.now }) : null;
-  isSignedOut ||= error?.status === 401;
+  isSignedOut ||= error?.status === 401 && loading === view; // Or else a link has signed in meanwhile.
+  if (!error) signInTrouble = null;
   isLoading = false;
   redraw();
   timer = setTimeout(refresh, isStale ? 0 : REFRESH_MS);
@@ -80,19 +81,26 @@ function leave() {
 }
 
 function bar() {
-  const tab = ([name, label]) => h("a", { href: `#/${name}`, "aria-current": view?.tab === name && "page" }, label);
+  const tab = ([name, label]) =>
+    h("a", { href: `#/${name}`, "aria-current": view?.tab === name && "page" }, label);
   return h(
     "header.top",
     h("a.brand", { href: "#/" }, h("img", { src: "static/icon.svg", alt: "" }), h("span", "Outlast")),
     h("nav.grows", Object.entries(TABS).map(tab)),
-    h("span.swatch.pulse", { class: trouble ? "warn" : "good", role: "status" }, trouble ? "Reconnecting" : "Live"),
+    h(
+      "span.swatch.pulse",
+      { class: trouble ? "warn" : "good", role: "status" },
+      trouble ? "Reconnecting" : "Live",
+    ),
     summary?.ray_dashboard && h("a", { href: summary.ray_dashboard, target: "_blank" }, "Ray ↗"),
     h("button", { key: "leave", onclick: leave }, "Sign out"),
   );
 }
 
 function content() {
-  const shownAt = trouble?.since ? ` This is how things stood at ${clock(trouble.since, trouble.since)}.` : "";
+  const shownAt = trouble?.since
+    ? ` This is how things stood at ${clock(trouble.since, trouble.since)}.`
+    : "";
   const notice = `The controller does not answer.${shownAt} If the cluster has stopped, run \`platform dashboard\` again.`;
   return h(
     "main",
@@ -115,8 +123,17 @@ function signInForm() {
     { onsubmit },
     h("div.brand", h("img", { src: "static/icon.svg", alt: "" }), h("h1", "Sign in to Outlast")),
     signInTrouble && h("div.banner.bad", { key: "trouble", role: "alert" }, signInTrouble),
-    h("p", prose("Run `platform dashboard` for a link, or paste the cluster's token. The token is not stored.")),
-    h("input", { type: "password", name: "token", required: true, autocomplete: "off", "aria-label": "Token" }),
+    h(
+      "p",
+      prose("Run `platform dashboard` for a link, or paste the cluster's token. The token is not stored."),
+    ),
+    h("input", {
+      type: "password",
+      name: "token",
+      required: true,
+      autocomplete: "off",
+      "aria-label": "Token",
+    }),
     h("button.primary", "Sign in"),
   );
 }

@@ -16,12 +16,16 @@ export const tone = (name) => Object.keys(TONES).find((each) => TONES[each].incl
 export const pill = (name) => h("span.pill", { class: tone(name) }, words(name));
 export const empty = (...text) => h("p.empty", text);
 export const jobLink = (id, text = id) => h("a", { href: `#/jobs/${encodeURIComponent(id)}` }, text);
-export const nodeLink = (id, text = shortNode(id)) => h("a", { href: `#/fleet/${encodeURIComponent(id)}` }, text);
+export const nodeLink = (id, text = shortNode(id)) =>
+  h("a", { href: `#/fleet/${encodeURIComponent(id)}` }, text);
 export const when = (time, now) => h("time", { title: fullTime(time) }, relative(time, now));
 export const meter = (share) => h("div.meter", h("div", { style: `width: ${100 * Math.min(1, share)}%` }));
 
 /** The platform's messages put commands between backticks. */
-export const prose = (text) => plain(text).split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+export const prose = (text) =>
+  plain(text)
+    .split(/`([^`\n]+)`/)
+    .map((part, at) => (at % 2 ? h("code", part) : part));
 
 export function card(name, title, aside, ...body) {
   const heading = h("header", h("h2", title), h("div.aside", aside));
@@ -35,8 +39,17 @@ export function table(columns, rows, keyOf) {
     "div.scrolls",
     h(
       "table",
-      h("thead", h("tr", columns.map(([title, kind]) => h("th", { class: kind, scope: "col" }, title)))),
-      h("tbody", rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)))),
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map(([title, kind]) => h("th", { class: kind, scope: "col" }, title)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))),
+      ),
     ),
   );
 }
@@ -69,7 +82,10 @@ export function tile(label, value, ...notes) {
 
 export function facts(named) {
   const given = Object.entries(named).filter(([, value]) => value);
-  return h("dl.facts", given.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    given.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 export function verdict(failure) {
