@@ -3,15 +3,14 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import CHROMIUM, chromium
-from support.controller import ServedController
+from support.browser import CHROMIUM, BrowsedController, chromium
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def served(tmp_path):
-    with closing(ServedController(tmp_path)) as controller:
+    with closing(BrowsedController(tmp_path)) as controller:
         yield controller
 
 

@@ -182,6 +182,6 @@ def test_the_fleet_puts_trouble_first_and_a_node_shows_its_history(served, page)
     expect(card(page, "3 nodes").locator(".squares a")).to_have_count(3)
     served.client.node("c").cordon("Loose cable.")
     first = card(page, "Nodes").locator("tbody tr").first
-    expect(first).to_contain_text("cordonedLoose cable.")
+    expect(first).to_contain_text(re.compile("cordoned.*Loose cable"))
     first.get_by_role("link").click()
     expect(card(page, "Timeline")).to_contain_text("Loose cable.")

@@ -54,11 +54,12 @@ class _Scrape(Collector):
         states = Counter(run.progress.state for run in runs)
         counts = {state: states[state] for state in JobState if not state.is_final}
         yield _gauge_by("jobs", "Unfinished jobs.", "state", counts)
-        queued_at = [run.queued_at for run in runs if run.progress.state is JobState.QUEUED]
+        # Not `queued_at`, which a preempted job keeps from before it ran.
+        since = [run.accounted_until for run in runs if run.progress.state is JobState.QUEUED]
         yield GaugeMetricFamily(
             "outlast_queue_longest_wait_seconds",
-            "How long ago the oldest queued job entered the queue.",
-            self._now - min(queued_at, default=self._now),
+            "The longest that a job now queued has waited.",
+            self._now - min(since, default=self._now),
         )
 
     def _jobs(self) -> Iterator[Metric]:

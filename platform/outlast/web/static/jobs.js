@@ -42,6 +42,7 @@ function columns(now) {
     waiting: [
       ...first,
       ["Why it waits", "text", (job) => whyItWaits(job, now)],
+      ["Place", "n wide", (job) => job.queue_position ?? NOTHING],
       ["Wants", "n wide", wanted],
       ["Priority", "n wide", (job) => job.priority],
       ["Submitted", "n wide", (job) => when(job.submitted_at, now)],

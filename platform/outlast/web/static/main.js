@@ -8,11 +8,13 @@ import { clock } from "./format.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { empty, prose } from "./parts.js";
+import { schedulesView } from "./schedules.js";
 
 const REFRESH_MS = 1000;
-const TABS = { jobs: "Jobs", fleet: "Fleet" };
+const TABS = { jobs: "Jobs", schedules: "Schedules", fleet: "Fleet" };
 const VIEWS = new Map([
   ["jobs", [jobsView, jobView]],
+  ["schedules", [schedulesView]],
   ["fleet", [fleetView, nodeView]],
 ]);
 
@@ -30,7 +32,7 @@ async function route() {
   }
   const [, tab, key] = path.split("/");
   const [list, one] = VIEWS.get(tab) ?? VIEWS.get("jobs");
-  view = { ...(key ? one(app, key) : list(app)), path };
+  view = { ...(key && one ? one(app, key) : list(app)), path };
   document.title = `${view.title} · Outlast`;
   scrollTo(0, 0);
   refresh();
