@@ -11,6 +11,7 @@ import { empty, prose } from "./parts.js";
 import { schedulesView } from "./schedules.js";
 
 const REFRESH_MS = 1000;
+const LATE_MS = 3000; // While a controller restarts, its port takes requests and leaves them waiting.
 const TABS = { jobs: "Jobs", schedules: "Schedules", fleet: "Fleet" };
 const VIEWS = new Map([
   ["jobs", [jobsView, jobView]],
@@ -55,18 +56,24 @@ async function refresh() {
   if (isLoading || isSignedOut || !view || (document.hidden && view.isLoaded)) return;
   const loading = view;
   isLoading = true;
+  const late = setTimeout(() => setTrouble(true), LATE_MS);
   const answers = await Promise.allSettled([get("view/summary"), loading.load()]);
+  clearTimeout(late);
   const error = answers.find((answer) => answer.status === "rejected")?.reason;
   const isRefusal = error instanceof Refusal && error.status < 500;
   summary = answers[0].value ?? summary;
   loading.isLoaded ||= !error;
   loading.refusal = isRefusal ? error.message : null;
-  trouble = error && !isRefusal ? (trouble ?? { since: summary?.now }) : null;
   isSignedOut ||= error?.status === 401 && loading === view; // Or else a link has signed in meanwhile.
   if (!error) signInTrouble = null;
   isLoading = false;
-  redraw();
+  setTrouble(error && !isRefusal);
   timer = setTimeout(refresh, isStale ? 0 : REFRESH_MS);
+}
+
+function setTrouble(isCutOff) {
+  trouble = isCutOff ? (trouble ?? { since: summary?.now }) : null;
+  redraw();
 }
 
 function redraw() {
