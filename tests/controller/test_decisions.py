@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from outlast.controller import fleet
+from outlast.controller.capacity import Amount
 from outlast.controller.fleet import Node, RayNode
-from outlast.controller.grants import Amount
 from outlast.controller.supervision import Action, RayJob, decide
 
 SEEN = RayNode("id", "name", "127.0.0.1", Amount(cpu=1))

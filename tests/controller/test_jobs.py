@@ -13,9 +13,11 @@ import pytest
 
 from outlast.client import JobNotFound, Refused
 from outlast.contract import LogLines
-from outlast.controller.grants import Amount, Capacity
+from outlast.controller.capacity import Amount, Capacity
 from outlast.controller.jobs import Jobs
-from outlast.controller.store import Store, StoreError
+from outlast.controller.queue import Queue
+from outlast.controller.schema import StoreError
+from outlast.controller.store import Store
 from outlast.records import Event, TimeSpent
 from outlast.spec import JobSpec
 
@@ -64,9 +66,10 @@ def test_a_name_stands_for_its_newest_run(served):
 
 
 def test_the_queue_goes_by_priority_and_then_by_age(served):
-    first = served.submit(workers=3)
+    first = served.submit(workers=3, priority=5)
     waiting = [served.submit(workers=3, priority=priority) for priority in (0, 0, 5)]
     assert "other jobs" in waiting[0].status().reason
+    assert [job.status().queue_position for job in (first, *waiting)] == [None, 2, 3, 1]
     for _ in waiting:
         served.supervisor(served.launched[-1][0]).report(state="SUCCEEDED")
     assert [id for id, _ in served.launched] == [first.id, waiting[2].id, waiting[0].id, waiting[1].id]
@@ -247,10 +250,10 @@ def test_every_second_without_a_supervisor_is_accounted_for(tmp_path):
         jobs, nodes = Jobs(store), {"a": Capacity(Amount(cpu=1))}
         job = jobs.submit(JobSpec(name="x", run="true"), 100, code="", request_id="1", checkpoint_root="/x")
         assert jobs.status(job, 104).time_spent == TimeSpent(queued=4)
-        jobs.schedule(nodes, {"a"}, 110)
+        Queue(jobs).schedule(nodes, {"a"}, 110)
         assert jobs.attach(job, 1, 112).progress.time_spent == TimeSpent(queued=10, starting=2)
         jobs.lose_supervisor(job, 112, "")
-        jobs.schedule(nodes, {"a"}, 113)
+        Queue(jobs).schedule(nodes, {"a"}, 113)
         assert jobs.attach(job, 2, 115).progress.time_spent == TimeSpent(queued=10, starting=2, recovering=3)
 
 
@@ -258,7 +261,7 @@ def test_a_new_local_cluster_knows_that_the_old_ones_jobs_do_not_run(tmp_path):
     with closing(Store(tmp_path)) as store:
         old = Jobs(store, "old")
         old.submit(JobSpec(name="x", run="true"), 0, code="", request_id="1", checkpoint_root="/x")
-        old.schedule({"a": Capacity(Amount(cpu=1))}, {"a"}, 0)
+        Queue(old).schedule({"a": Capacity(Amount(cpu=1))}, {"a"}, 0)
         for cluster, state in [("old", "STARTING"), ("new", "RECOVERING")]:
             jobs = Jobs(store, cluster)
             jobs.lose_earlier_cluster(1)

@@ -9,8 +9,8 @@ import pytest
 
 from outlast.contract import NodeFinding
 from outlast.controller import standing
+from outlast.controller.capacity import Amount
 from outlast.controller.fleet import AgentAway
-from outlast.controller.grants import Amount
 from outlast.health import kernel_log, kubernetes, remediation
 from outlast.health.records import Check, Depth, Figure, Preflight, Status
 from support.controller import ServedController

@@ -11,9 +11,9 @@ from outlast.client import Client
 from outlast.cluster.home import Home
 from outlast.contract import Assignment, Directive, Report
 from outlast.controller.api import create_app
+from outlast.controller.capacity import Amount
 from outlast.controller.core import Controller
 from outlast.controller.fleet import Node, RayNode
-from outlast.controller.grants import Amount
 from outlast.spec import JobSpec
 
 
@@ -101,12 +101,17 @@ class ServedController:
             change()
             self.core.schedule()
 
-        asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+        self.run(run())
+
+    def run(self, work):
+        """Await a coroutine on the controller's own thread."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def spec(self, **keys):
+        return JobSpec(**{"name": "job", "run": "python train.py", "workdir": self.workdir} | keys)
 
     def submit(self, **keys):
-        return self.client.submit(
-            JobSpec(**{"name": "job", "run": "python train.py", "workdir": self.workdir} | keys)
-        )
+        return self.client.submit(self.spec(**keys))
 
     def supervisor(self, job_id):
         return Supervisor(self, job_id, max(epoch for id, epoch in self.launched if id == job_id))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outlast.cli import checkpoint, cluster, dashboard, explain, health, jobs
+from outlast.cli import checkpoint, cluster, dashboard, explain, health, jobs, schedules
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -36,6 +36,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(health.node_app, name="node")
+app.add_typer(schedules.app, name="schedules")
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -20,8 +20,12 @@ from outlast.cli.output import (
     safe,
     say,
 )
+from outlast.cli.schedules import next_run
 from outlast.cli.watch import watch
 from outlast.client import Client, Job, JobState
+
+if TYPE_CHECKING:
+    from outlast.spec import JobSpec
 
 _JOB = typer.Argument(metavar="JOB", help="An id, or a name for its newest run.")
 JobName = Annotated[str, _JOB]
@@ -33,14 +37,15 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the spec, and start nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a job, and follow it to its end."""
-    from outlast.spec import SpecError
+    """Run a job, and follow it to its end. A spec with `schedule` is run by the clock instead."""
+    from outlast.spec import SpecError, load_spec
 
     try:
-        if dry_run:
-            _describe(spec, as_json)
+        loaded = load_spec(spec)
+        if dry_run or loaded.schedule:
+            (_describe if dry_run else _add_schedule)(loaded, as_json)
             return
-        job = Client().submit(spec)
+        job = Client().submit(loaded)
     except SpecError as error:
         complain(str(error))
         raise typer.Exit(EXIT_USAGE) from None
@@ -58,14 +63,20 @@ def submit(
         say(dim(f"To follow it: platform wait {job.id}"))
 
 
-def _describe(path: Path, as_json: bool) -> None:
+def _add_schedule(spec: "JobSpec", as_json: bool) -> None:
+    added = Client().add_schedule(spec).status()
+    say(f"Scheduled {typer.style(added.name, bold=True)}. It runs next at {next_run(added)}.", err=as_json)
+    if added.note:
+        say(safe(added.note), err=as_json)
+    print_json(added) if as_json else say(dim("To see, pause or remove it: platform schedules"))
+
+
+def _describe(spec: "JobSpec", as_json: bool) -> None:
     import shlex
 
-    from outlast.spec import load_spec
     from outlast.spec.quantities import format_size
     from outlast.spec.workdir import select_files
 
-    spec = load_spec(path)
     files = [entry for entry in select_files(spec).entries if entry.size]
     size = sum(entry.size for entry in files)
     if as_json:
@@ -82,6 +93,7 @@ def _describe(path: Path, as_json: bool) -> None:
         "Code": f"{safe(str(spec.workdir))} ({count(len(files), 'file')}, {format_size(size)})",
         "Environment": safe(", ".join(spec.env)),
         "Checkpoints": safe(spec.checkpoint.path or "in the cluster's PLATFORM_HOME"),
+        "Schedule": f"{spec.schedule.cron} ({spec.schedule.timezone})" if spec.schedule else "",
     }
     say(screens.facts(facts))
 

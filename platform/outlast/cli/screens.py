@@ -27,7 +27,7 @@ def job_list(jobs: list[JobStatus], now: float) -> str:
                 str(job.restarts),
                 _goodput(job) or "-",
                 duration(max(0.0, now - job.submitted_at)),
-                safe(job.failure.kind if job.failure else job.reason),
+                safe(job.failure.kind) if job.failure else _waiting(job),
             ]
         )
     return table(rows)
@@ -39,7 +39,8 @@ def job_details(job: JobStatus) -> str:
     )
     saved = "" if job.checkpoint_step is None else f" (newest: step {job.checkpoint_step})"
     named = {
-        "Waiting": safe(job.reason),
+        "Waiting": _waiting(job),
+        "Queue": f"place {job.queue_position}, at priority {job.priority}" if job.queue_position else "",
         "Progress": ", ".join(_measures(job)),
         "Metrics": ", ".join(f"{safe(name)} {value:.4g}" for name, value in job.metrics.items()),
         "Workers": "" if job.state.is_final else f"{job.world_size} (wants {wanted})",
@@ -77,7 +78,7 @@ def _where_the_time_went(spent: TimeSpent) -> str:
 def progress(job: JobStatus) -> str:
     """One line about a job that has not ended."""
     if job.reason:
-        return f"{coloured(job.state)}  {safe(job.reason)}"
+        return f"{coloured(job.state)}  {_waiting(job)}"
     parts = [*_measures(job)]
     if job.world_size:
         parts.append(count(job.world_size, "worker"))
@@ -151,6 +152,14 @@ def node_list(nodes: list[NodeStatus]) -> str:
 
 def facts(named: dict[str, str]) -> str:
     return table([[dim(name), value] for name, value in named.items() if value], "  ")
+
+
+def _waiting(job: JobStatus) -> str:
+    if job.next_attempt_at is None:
+        return safe(job.reason)
+    at = time.strftime("%H:%M:%S", time.localtime(job.next_attempt_at))
+    left = duration(max(0.0, job.next_attempt_at - time.time()))
+    return f"{safe(job.reason)} Next attempt at {at} (in {left})."
 
 
 def _measures(job: JobStatus) -> list[str]:

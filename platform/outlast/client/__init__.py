@@ -3,7 +3,16 @@
 from outlast.client.errors import ClientError, ClusterUnavailable, JobNotFound, Refused, Unauthorized
 from outlast.client.jobs import Client, Job
 from outlast.client.nodes import Node
-from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeState, NodeStatus, Update
+from outlast.client.schedules import Schedule
+from outlast.controller.messages import (
+    JobStatus,
+    LogLine,
+    NodeReport,
+    NodeState,
+    NodeStatus,
+    ScheduleStatus,
+    Update,
+)
 from outlast.records import Event, JobState
 
 __all__ = [
@@ -21,6 +30,8 @@ __all__ = [
     "NodeState",
     "NodeStatus",
     "Refused",
+    "Schedule",
+    "ScheduleStatus",
     "Unauthorized",
     "Update",
 ]

@@ -14,7 +14,7 @@ class Unauthorized(ClientError):
 
 
 class JobNotFound(ClientError):
-    pass
+    """Also raised for a schedule."""
 
 
 class Refused(ClientError):

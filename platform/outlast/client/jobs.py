@@ -13,10 +13,11 @@ from urllib.parse import quote
 from pydantic import TypeAdapter
 
 from outlast.client.connection import Connection, LocalConnection, RemoteConnection, normalize
-from outlast.client.errors import JobNotFound
+from outlast.client.errors import JobNotFound, Refused
 from outlast.client.nodes import Node
+from outlast.client.schedules import Schedule
 from outlast.cluster.home import Home
-from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeStatus, Update
+from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeStatus, ScheduleStatus, Update
 from outlast.records import Event, JobState
 
 if TYPE_CHECKING:
@@ -52,36 +53,43 @@ class Client:
 
     def submit(self, spec: "JobSpec | str | os.PathLike[str]") -> "Job":
         """Archive the job's code and queue it. Raises `SpecError` before anything starts."""
-        from outlast.spec import JobSpec, check_spec, load_spec, pack_workdir
+        if (spec := _checked(spec)).schedule:
+            raise Refused(f"{spec.name} has a `schedule`. Give it to `add_schedule`, or remove that key.")
+        submission = self._upload(spec) | {"request_id": secrets.token_hex(16)}
+        answer = self._connection.request("POST", "/jobs", json=submission)
+        return Job(self._connection, JobStatus.model_validate_json(answer))
 
-        if isinstance(spec, JobSpec):
-            check_spec(spec)
-        else:
-            spec = load_spec(spec)
+    def add_schedule(self, spec: "JobSpec | str | os.PathLike[str]") -> Schedule:
+        """Archive the code, and run it by the spec's `schedule`. One of the same name is replaced."""
+        answer = self._connection.request("POST", "/schedules", json=self._upload(_checked(spec)))
+        return Schedule(self._connection, ScheduleStatus.model_validate_json(answer))
+
+    def _upload(self, spec: "JobSpec") -> dict[str, object]:
+        from outlast.spec import pack_workdir
+
         with tempfile.TemporaryFile() as archive:
             pack_workdir(spec, archive)
             archive.seek(0)
             digest = hashlib.file_digest(archive, "sha256").hexdigest()
             _make_room(self._connection, spec.workers.min, spec.workers.max, spec.spares, spec.resources.cpu)
             self._connection.request("PUT", f"/code/{digest}", file=cast(BinaryIO, archive))
-        submission = {
-            "spec": spec.model_dump(mode="json"),
-            "code": digest,
-            "request_id": secrets.token_hex(16),
-        }
-        answer = self._connection.request("POST", "/jobs", json=submission)
-        return Job(self._connection, JobStatus.model_validate_json(answer))
+        return {"spec": spec.model_dump(mode="json"), "code": digest}
+
+    def schedule(self, name: str) -> Schedule:
+        path = "/schedules/" + _segment(name, "a schedule's name. `platform schedules` lists them.")
+        return Schedule(
+            self._connection, ScheduleStatus.model_validate_json(self._connection.request("GET", path))
+        )
+
+    def schedules(self) -> list[ScheduleStatus]:
+        return TypeAdapter(list[ScheduleStatus]).validate_json(self._connection.request("GET", "/schedules"))
 
     def job(self, id_or_name: str) -> "Job":
         """A name stands for its newest run."""
         return Job(self._connection, self.status(id_or_name))
 
     def status(self, id_or_name: str) -> JobStatus:
-        if not id_or_name[:1].isalnum() or "/" in id_or_name or len(id_or_name) > 200:
-            raise JobNotFound(
-                f"{id_or_name[:200]!r} is not a job's id or name. `platform status` lists them."
-            )
-        path = f"/jobs/{quote(id_or_name, errors='replace')}"
+        path = "/jobs/" + _segment(id_or_name, "a job's id or name. `platform status` lists them.")
         return JobStatus.model_validate_json(self._connection.request("GET", path))
 
     def jobs(self, limit: int = 50) -> list[JobStatus]:
@@ -198,6 +206,21 @@ class Job:
 
     def _request(self, method: str, path: str, **options: Any) -> bytes:
         return self._connection.request(method, f"/jobs/{self.id}{path}", **options)
+
+
+def _checked(spec: "JobSpec | str | os.PathLike[str]") -> "JobSpec":
+    from outlast.spec import JobSpec, check_spec, load_spec
+
+    if not isinstance(spec, JobSpec):
+        return load_spec(spec)
+    check_spec(spec)
+    return spec
+
+
+def _segment(name: str, what: str) -> str:
+    if not name[:1].isalnum() or "/" in name or len(name) > 200:
+        raise JobNotFound(f"{name[:200]!r} is not {what}")
+    return quote(name, errors="replace")
 
 
 def _make_room(connection: Connection, fewest: int, most: int, spares: int, cpus_each: float) -> None:

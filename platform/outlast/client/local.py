@@ -265,7 +265,8 @@ def down(home: Home) -> tuple[bool, list[str]]:
 def _cancel_on_record(home: Home) -> list[str]:
     """Jobs that no controller could cancel would otherwise start again with the next cluster."""
     from outlast.controller.jobs import Jobs
-    from outlast.controller.store import Store, StoreError
+    from outlast.controller.schema import StoreError
+    from outlast.controller.store import Store
 
     with suppress(StoreError), closing(Store(home.state)) as store:
         jobs = Jobs(store)

@@ -14,9 +14,10 @@ import uvicorn
 
 from outlast.cluster import processes
 from outlast.cluster.home import IDLE_EXIT_CODE, Home
+from outlast.controller import chores
 from outlast.controller.api import create_app
 from outlast.controller.core import Controller
-from outlast.controller.store import StoreError
+from outlast.controller.schema import StoreError
 
 log = logging.getLogger("outlast.controller")
 
@@ -47,7 +48,7 @@ async def _exit_when_idle(controller: Controller) -> None:
     while True:
         await asyncio.sleep(1)
         unused = time.monotonic() - controller.last_used
-        if not controller.jobs.active and unused > idle_seconds and controller.is_automatic():
+        if not controller.has_work and unused > idle_seconds and controller.is_automatic():
             _exit(IDLE_EXIT_CODE)
 
 
@@ -65,7 +66,12 @@ async def _run(listener: socket.socket) -> None:
         timeout_keep_alive=60,
         timeout_graceful_shutdown=1,
     )
-    duties = [uvicorn.Server(config).serve([listener]), _follow_ray(controller), _exit_when_idle(controller)]
+    duties = [
+        uvicorn.Server(config).serve([listener]),
+        _follow_ray(controller),
+        _exit_when_idle(controller),
+        chores.run(controller),
+    ]
     ended, _ = await asyncio.wait(map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED)
     log.error("The controller is stopping.", exc_info=ended.pop().exception())
     _exit(1)

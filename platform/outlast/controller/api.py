@@ -19,13 +19,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import ValidationError, field_validator
 
+from outlast import web
 from outlast.contract import Assignment, Directive, Report
-from outlast.controller import earlier_runs, node_api
+from outlast.controller import earlier_runs, metrics, node_api, schedule_api
 from outlast.controller.core import Controller
 from outlast.controller.dependencies import Core
 from outlast.controller.gate import Gate
-from outlast.controller.grants import why_never
-from outlast.controller.jobs import Refused, Superseded, UnknownJob, need_of
+from outlast.controller.jobs import Refused, Superseded, UnknownJob
 from outlast.controller.messages import (
     ClusterStatus,
     JobStatus,
@@ -35,7 +35,6 @@ from outlast.controller.messages import (
     Update,
 )
 from outlast.records import Event
-from outlast.spec import JobSpec
 
 _LOG_PAGE_BYTES = 256 * 1024
 _EVENT_PAGE = 1000
@@ -54,9 +53,7 @@ def create_app(controller: Controller) -> FastAPI:
     app.include_router(internal)
     app.include_router(public)
     app.include_router(node_api.routes)
-    from outlast import web
-    from outlast.controller import metrics
-
+    app.include_router(schedule_api.routes)
     app.include_router(web.routes)
     app.include_router(metrics.routes)
     app.add_middleware(Gate, controller=controller)
@@ -127,16 +124,13 @@ async def put_code(
 async def submit(core: Core, submission: Submission) -> JobStatus:
     if earlier := core.jobs.store.id_of_request(submission.request_id):
         return await status(core, earlier)
-    spec = JobSpec.model_validate(submission.spec)
-    if not core.jobs.store.code_file(submission.code).exists():
-        raise Refused(f"No archive has been sent to /api/code/{submission.code}.")
-    gpus = 0 if spec.resources.gpu == "auto" else spec.resources.gpu
-    # On any other cluster a node that fits may yet join, so the job waits and says why.
-    if core.is_automatic() and (never := why_never(need_of(spec, gpus), core.node_sizes())):
-        raise Refused(never)
-    root = spec.checkpoint.path or core.home.checkpoint_root(spec.name)
+    spec, root = core.accept(submission)
+    if spec.schedule:
+        raise Refused(
+            "The spec has a `schedule`. Send it to /api/schedules, or remove that key to run it now."
+        )
     resume_from, notices = await earlier_runs.settle(spec, root, core.jobs.store.has_checkpoints_under(root))
-    _check_open(core)
+    core.check_open()
     job = core.jobs.submit(
         spec,
         time.time(),
@@ -148,11 +142,6 @@ async def submit(core: Core, submission: Submission) -> JobStatus:
     )
     core.schedule()
     return core.jobs.status(job, time.time())
-
-
-def _check_open(core: Controller) -> None:
-    if core.closing:
-        raise Refused("The cluster is being stopped by `platform down`.")
 
 
 @public.get("/jobs")
@@ -216,7 +205,7 @@ async def cancel(core: Core, job: str) -> JobStatus:
 
 @public.post("/jobs/{job}/retry")
 async def retry(core: Core, job: str, request: Retry) -> JobStatus:
-    _check_open(core)
+    core.check_open()
     found = core.jobs.find(job)
     core.jobs.retry(found, time.time(), request.request_id)
     core.schedule()
@@ -227,9 +216,9 @@ async def retry(core: Core, job: str, request: Retry) -> JobStatus:
 async def resize(core: Core, job: str, request: Resize) -> JobStatus:
     await core.wait_for_nodes()
     found = core.jobs.find(job)
-    need = need_of(found.spec, found.run.gpus_per_worker)
-    room = sum(size.fits(need) for size in core.node_sizes())
-    if request.workers > max(room, found.worker_range[0]) and not found.run.progress.state.is_final:
+    room = sum(size.fits(found.need) for size in core.node_sizes())
+    is_too_many = request.workers > max(room, found.worker_range[0]) and not core.can_grow
+    if is_too_many and not found.run.progress.state.is_final:
         raise Refused(
             f"The whole cluster has room for {room} of this job's workers, so at {request.workers} it would "
             "only wait. Add nodes first."

@@ -11,13 +11,18 @@ from weakref import WeakValueDictionary
 
 from outlast.cluster.home import Home
 from outlast.contract import Directive
-from outlast.controller import fleet
-from outlast.controller.grants import Amount
+from outlast.controller import fleet, webhooks
+from outlast.controller.capacity import Amount, why_never
 from outlast.controller.history import History
-from outlast.controller.jobs import Jobs, directive
-from outlast.controller.messages import ClusterStatus, NodeStatus
-from outlast.controller.store import Job, Store
+from outlast.controller.jobs import Jobs, Refused, directive
+from outlast.controller.messages import ClusterStatus, NodeStatus, SpecWithCode
+from outlast.controller.queue import Queue
+from outlast.controller.schedules import Schedules
+from outlast.controller.settings import Settings, Watched
+from outlast.controller.store import Job, Store, need_of
 from outlast.controller.warden import Warden
+from outlast.health.node_record import NodeRecord
+from outlast.spec import JobSpec
 
 _FIRST_LOOK_SECONDS = 15.0
 
@@ -26,10 +31,17 @@ class Controller:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.token = home.token()
-        self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce)
+        self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce, self._tell_of_end)
+        self.queue, self.schedules = Queue(self.jobs), Schedules(self.jobs)
+        self.settings = Watched(Settings, home.root / "settings.yaml")
+        self.webhooks = webhooks.Webhooks(self.jobs.store)
         self.nodes: dict[str, fleet.Node] = {}
         self.warden = Warden(
-            home, self.jobs.store, lambda: self.nodes, lambda: self.workers_by_node(held=True)
+            home,
+            self.jobs.store,
+            lambda: self.nodes,
+            lambda: self.workers_by_node(held=True),
+            self._tell_of_quarantine,
         )
         self.history = History(home.state / "history")
         self.nodes_seen = asyncio.Event()
@@ -38,6 +50,8 @@ class Controller:
         """Set by the loop once it has seen Ray's nodes. Until then, grants stand as they were stored."""
         self.release_ray: Callable[[], None] = lambda: None
         self.closing = False
+        self.can_grow = False
+        """Ray has an autoscaler."""
         self.silence: dict[str, float] = {}
         """Seconds that the loop has waited for each job's supervisor."""
         self.last_used = time.monotonic()
@@ -48,16 +62,36 @@ class Controller:
         """Good for one supervisor's own routes and nothing else."""
         return hmac.new(self.token.encode(), f"{job}/{epoch}".encode(), "sha256").hexdigest()
 
+    def check_open(self) -> None:
+        if self.closing:
+            raise Refused("The cluster is being stopped by `platform down`.")
+
+    def accept(self, submission: SpecWithCode) -> tuple[JobSpec, str]:
+        """The spec, and the folder under which its runs keep their checkpoints."""
+        self.check_open()
+        spec = JobSpec.model_validate(submission.spec)
+        if not self.jobs.store.code_file(submission.code).exists():
+            raise Refused(f"No archive has been sent to /api/code/{submission.code}.")
+        gpus = 0 if spec.resources.gpu == "auto" else spec.resources.gpu
+        # On any other cluster a node that fits may yet join, so the job waits and says why.
+        if self.is_automatic() and (never := why_never(need_of(spec, gpus), self.node_sizes())):
+            raise Refused(never)
+        return spec, spec.checkpoint.path or self.home.checkpoint_root(spec.name)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.jobs.active) or self.schedules.any_active or self.webhooks.is_busy
+
     def schedule(self) -> None:
         if self.closing:
             return
-        jobs_wait = any(not job.run.admitted or job.run.shortfall for job in self.jobs.active.values())
+        jobs_wait = any(job.run.shortfall or not job.run.supervised for job in self.jobs.active.values())
         self.warden.review(time.time(), jobs_wait=jobs_wait)
         if self.launch is None:
             return
         usable = {id: room for id, node in self.nodes.items() if (room := fleet.capacity(node))}
         present = {id for id, node in self.nodes.items() if not fleet.is_lost(node)}
-        for job in self.jobs.schedule(usable, present, time.time()):
+        for job in self.queue.schedule(usable, present, time.time()):
             self.silence.pop(job.run.id, None)
             self.launch(job)
 
@@ -113,6 +147,16 @@ class Controller:
         change = self._changes.setdefault(job, asyncio.Event())
         with suppress(TimeoutError):
             await asyncio.wait_for(change.wait(), seconds)
+
+    def _tell_of_end(self, job: Job) -> None:
+        if any(urls := [job.spec.webhook, self.settings.read().webhook]):
+            self.webhooks.post(webhooks.of_job(self.jobs.status(job, time.time()), time.time()), urls)
+
+    def _tell_of_quarantine(self, record: NodeRecord, reason: str) -> None:
+        ids = {id for id, node in self.nodes.items() if node.identity == record.identity}
+        urls = [job.spec.webhook for job in self.jobs.active.values() if ids.intersection(job.run.nodes_used)]
+        node = webhooks.QuarantinedNode(identity=record.identity, address=record.address, reason=reason)
+        self.webhooks.post(webhooks.of_node(node, time.time()), [*urls, self.settings.read().webhook])
 
     def _announce(self, job: str) -> None:
         self.last_used = time.monotonic()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outlast.controller.grants import Amount, Capacity
+from outlast.controller.capacity import Amount, Capacity
 from outlast.controller.messages import NodeState
 from outlast.health.records import Preflight
 
@@ -86,4 +86,5 @@ def capacity(node: Node) -> Capacity | None:
     if state in (NodeState.LOST, NodeState.DRAINING) or node.standing[2]:
         return None
     is_busy = node.suspect or (node.helping and node.ray.total.gpu > 0)
-    return Capacity(node.ray.total, node.ray.used, open=state is NodeState.HEALTHY and not is_busy)
+    is_open, is_cordoned = state is NodeState.HEALTHY and not is_busy, state is NodeState.CORDONED
+    return Capacity(node.ray.total, node.ray.used, is_open, is_cordoned, node.ray.labels)

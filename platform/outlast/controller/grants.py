@@ -1,234 +1,191 @@
-"""Which job gets which node's capacity. Pure: the same claims and nodes always give the same grants."""
+"""Which job gets which node's capacity. Pure: the same claims and nodes always give the same grants.
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+First every job's minimum, in the order of the queue. Then what is left, in even shares by priority.
+"""
 
-_SLACK = 1e-6
-"""Forgives rounding in sums of fractional CPUs."""
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
+import numpy as np
 
-class Amount(NamedTuple):
-    cpu: float = 0.0
-    gpu: float = 0.0
-    memory: float = 0.0
+from outlast.controller.capacity import Amount, Capacity, Claim, Grant, why_never
+from outlast.controller.ledger import Ledger, fits
 
-    def plus(self, other: "Amount", times: float = 1) -> "Amount":
-        return Amount(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
-
-    def fits(self, need: "Amount") -> int:
-        """How many of `need` this holds."""
-        return max(0, min(int(have / want + _SLACK) for have, want in zip(self, need, strict=True) if want))
-
-    def __str__(self) -> str:
-        parts = [f"{self.cpu:g} CPU{'s' * (self.cpu != 1)}"]
-        if self.gpu:
-            parts.append(f"{self.gpu:g} GPU{'s' * (self.gpu != 1)}")
-        if self.memory:
-            parts.append(f"{self.memory / 2**30:.3g} GiB")
-        return " and ".join(parts)
+CHANGES_PER_PASS = 32
+"""Jobs that start or grow. It keeps a pass short when a long queue meets an empty cluster."""
+_NO_SLOTS = 1 << 40
+"""A floor above any job's extra."""
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """A node on which workers may stay."""
-
-    total: Amount
-    used: Amount = field(default_factory=Amount)
-    """By anyone, as Ray last saw it."""
-    open: bool = True
-    """False while it may keep its workers but take no more."""
+def grant(
+    claims: Sequence[Claim], nodes: Mapping[str, Capacity], released: Mapping[str, Amount] | None = None
+) -> dict[str, Grant]:
+    """`claims` come oldest first. `released` was given up so lately that Ray may still count it as used."""
+    # A job that has fallen below its minimum goes before those of its priority that have yet to start.
+    queue = sorted(claims, key=lambda claim: (-claim.priority, not claim.admitted))
+    return _Pass(Ledger(queue, nodes, released or {}), nodes).run()
 
 
-@dataclass(frozen=True)
-class Claim:
-    job: str
-    need: Amount
-    """For each worker."""
-    fewest: int
-    most: int
-    admitted: bool = False
-    granted: Mapping[str, int] = field(default_factory=dict)
-    held: Mapping[str, int] = field(default_factory=dict)
-    unseen: Mapping[str, int] = field(default_factory=dict)
-    """Of those held, the ones so new that `Capacity.used` may not include them."""
+class _Exhausted:
+    """Needs for which there is no room, and so none for a larger one."""
+
+    def __init__(self) -> None:
+        self._smallest: dict[Amount, str] = {}
+        self._known: dict[Amount, str] = {}
+
+    def add(self, claim: Claim) -> None:
+        self._smallest[claim.need] = claim.job
+
+    def by_whom(self, need: Amount) -> str:
+        if need not in self._known:
+            for other, job in self._smallest.items():
+                if all(mine >= theirs for mine, theirs in zip(need, other, strict=True)):
+                    self._known[need] = job
+                    break
+        return self._known.get(need, "")
 
 
-@dataclass(frozen=True)
-class Grant:
-    slots: dict[str, int]
-    shortfall: str
-    """Why there are fewer slots than the job's minimum; empty when there are enough."""
+class _Pass:
+    def __init__(self, ledger: Ledger, nodes: Mapping[str, Capacity]) -> None:
+        self._ledger, self._claims = ledger, ledger.claims
+        self._priority = np.array([claim.priority for claim in self._claims], np.int64)
+        self._is_admitted = np.array([claim.admitted for claim in self._claims], bool)
+        self._sizes = list({node.total for node in nodes.values()})
+        self._in_service = np.array([not node.cordoned for node in nodes.values()], bool)
+        self._room_when_empty: dict[Amount, tuple[int, int]] = {}
+        self._grants = [Grant({}) for _ in self._claims]
+        self._changes_left = CHANGES_PER_PASS
+        self._blocked = _Exhausted()
 
+    def run(self) -> dict[str, Grant]:
+        ledger = self._ledger
+        for job, claim in enumerate(self._claims):
+            if job in ledger.yielded_to and not ledger.size[job]:
+                self._grants[job].shortfall = f"Preempted for {self._claims[ledger.yielded_to[job]].job}."
+            elif (missing := claim.fewest - int(ledger.size[job])) > 0 and (why := self._admit(job, missing)):
+                self._grants[job].shortfall = why
+        self._share_the_rest()
+        for job, other in ledger.yielded_to.items():
+            self._grants[job].yielded_to = self._claims[other].job
+        for given, slots in zip(self._grants, ledger.slots, strict=True):
+            given.slots = {name: count for name, count in slots.items() if count}
+        return {claim.job: given for claim, given in zip(self._claims, self._grants, strict=True)}
 
-def grant(claims: Sequence[Claim], nodes: Mapping[str, Capacity]) -> dict[str, Grant]:
-    """Share `nodes` among `claims`, which come most deserving first."""
-    ledger = _Ledger(claims, nodes)
-
-    # Jobs that fell below their minimum come first. One that can be made whole from the slots of others in
-    # the same plight takes them, or each would wait for the other for ever.
-    stranded = [claim for claim in claims if claim.admitted and ledger.missing(claim)]
-    for claim in list(stranded):
-        others = [other for other in stranded if other is not claim]
-        if ledger.reclaim(claim, others):
-            ledger.fill(claim, claim.fewest)
-            stranded.remove(claim)
-    for claim in stranded:
-        ledger.fill(claim, claim.fewest)
-
-    # A job that must wait holds back what it could use from those behind it, so it is never starved.
-    held_back: list[tuple[Claim, list[str]]] = []
-    for claim in claims:
-        if claim.admitted or ledger.room_when_empty(claim) < claim.fewest:
-            continue
-        if ledger.room_now(claim) >= ledger.missing(claim):
-            ledger.fill(claim, claim.fewest)
-        else:
-            held_back.append((claim, ledger.reserve(claim, claim.fewest)))
-
-    # Jobs ahead of a waiting one may still grow into what it held back.
-    for claim, places in held_back:
-        ledger.release(claim, places)
-    waiting = {claim.job for claim, _ in held_back}
-    for claim in claims:
-        if claim.job in waiting:
-            ledger.reserve(claim, claim.fewest)
-        elif not ledger.missing(claim):
-            ledger.fill(claim, claim.most)
-
-    return {claim.job: Grant(dict(+ledger.slots[claim.job]), ledger.shortfall(claim)) for claim in claims}
-
-
-def why_never(need: Amount, totals: Sequence[Amount]) -> str:
-    """Why no node of these sizes can hold one worker, or nothing if one can."""
-    if not totals or any(total.fits(need) for total in totals):
-        return ""
-    largest = max(totals, key=lambda total: (total.gpu if need.gpu else 0, total.cpu, total.memory))
-    has = str(largest._replace(memory=largest.memory if need.memory else 0))
-    if need.gpu and not largest.gpu:
-        has += " and no GPU"
-    return (
-        f"No node can ever fit this job: each worker needs {need}, and the largest node has {has}. "
-        "Lower `resources` in the spec, or add a larger node."
-    )
-
-
-class _Ledger:
-    """Two accounts for each node: what is promised to nobody, and what nobody occupies.
-
-    They differ while a job still holds workers on slots that it has lost.
-    """
-
-    def __init__(self, claims: Sequence[Claim], nodes: Mapping[str, Capacity]) -> None:
-        self._nodes = nodes
-        self._open = [name for name, node in nodes.items() if node.open]
-        self.slots = {claim.job: _kept(claim, nodes) for claim in claims}
-        outsiders = {name: node.used for name, node in nodes.items()}
-        for claim in claims:
-            for name in claim.held.keys() & nodes.keys():
-                seen = max(0, claim.held[name] - claim.unseen.get(name, 0))
-                outsiders[name] = outsiders[name].plus(claim.need, -seen)
-        self._ours = {
-            name: node.total.plus(Amount(*(max(0.0, part) for part in outsiders[name])), -1)
-            for name, node in nodes.items()
-        }
-        self._unpromised, self._vacant = dict(self._ours), dict(self._ours)
-        for claim in claims:
-            slots = self.slots[claim.job]
-            for name in (slots.keys() | claim.held.keys()) & nodes.keys():
-                self._unpromised[name] = self._unpromised[name].plus(claim.need, -slots[name])
-                occupied = max(slots[name], claim.held.get(name, 0))
-                self._vacant[name] = self._vacant[name].plus(claim.need, -occupied)
-
-    def missing(self, claim: Claim) -> int:
-        return max(0, claim.fewest - self.slots[claim.job].total())
-
-    def room_when_empty(self, claim: Claim) -> int:
-        return sum(node.total.fits(claim.need) for node in self._nodes.values())
-
-    def room_now(self, claim: Claim) -> int:
-        return sum(
-            min(self._unpromised[name].fits(claim.need), self._vacant[name].fits(claim.need))
-            for name in self._open
-        )
-
-    def reserve(self, claim: Claim, target: int) -> list[str]:
-        """Set aside what brings `claim` to `target` slots, or toward it. Returns the node of each."""
-        places = list(self._places(claim, target - self.slots[claim.job].total()))
-        for name in places:
-            self._unpromised[name] = self._unpromised[name].plus(claim.need, -1)
-        return places
-
-    def release(self, claim: Claim, places: list[str]) -> None:
-        for name in places:
-            self._unpromised[name] = self._unpromised[name].plus(claim.need)
-
-    def fill(self, claim: Claim, target: int) -> None:
-        """Reserve, and grant the part that is vacant. The rest is granted in a later pass."""
-        slots = self.slots[claim.job]
-        for name in self.reserve(claim, target):
-            if slots[name] < claim.held.get(name, 0):
-                slots[name] += 1
-            elif self._vacant[name].fits(claim.need):
-                self._vacant[name] = self._vacant[name].plus(claim.need, -1)
-                slots[name] += 1
-
-    def reclaim(self, claim: Claim, others: Sequence[Claim]) -> bool:
-        """Take slots from `others`, last first, if that brings the minimum of `claim` within reach."""
-        room = {name: self._unpromised[name] for name in self._open}
-        reach = sum(amount.fits(claim.need) for amount in room.values())
-        taken = []
-        for other in reversed(others):
-            for name in self.slots[other.job].elements():
-                if reach < self.missing(claim) and name in room and self._ours[name].fits(claim.need):
-                    before, room[name] = room[name], room[name].plus(other.need)
-                    reach += room[name].fits(claim.need) - before.fits(claim.need)
-                    taken.append((other, name))
-        if reach < self.missing(claim):
-            return False
-        for other, name in taken:
-            self.slots[other.job][name] -= 1
-            self.release(other, [name])
-        return True
-
-    def _places(self, claim: Claim, count: int) -> Iterator[str]:
-        """Vacant slots first. Among those, the job's own nodes and then the roomiest, so it spans few."""
-        if count <= 0:
-            return
-        slots = self.slots[claim.job]
-        room = {name: fit for name in self._open if (fit := self._unpromised[name].fits(claim.need))}
-        vacant = {name: min(fit, self._vacant[name].fits(claim.need)) for name, fit in room.items()}
-        order = sorted(room, key=lambda name: (-slots[name], -vacant[name]))
-        for offer in (vacant, {name: room[name] - vacant[name] for name in room}):
-            for name in order:
-                yield from [name] * min(count, offer[name])
-                count -= min(count, offer[name])
-
-    def shortfall(self, claim: Claim) -> str:
-        if not self.missing(claim):
-            return ""
-        if never := why_never(claim.need, [node.total for node in self._nodes.values()]):
-            return never
+    def _admit(self, job: int, missing: int) -> str:
+        """Bring a job to its minimum, or say why not."""
+        ledger, claim = self._ledger, self._claims[job]
         needs = f"Needs {claim.fewest} worker{'s' * (claim.fewest != 1)} with {claim.need} each"
-        if not self._nodes:
+        if why := self._why_out_of_reach(job, needs):
+            self._grants[job].is_out_of_reach = True
+            return why
+        if ahead := self._blocked.by_whom(claim.need):
+            return f"{needs}; other jobs are ahead in the queue, {ahead} first."
+        if not self._changes_left:
+            return f"{needs}; other jobs are ahead in the queue, and are starting."
+
+        lenders = self._priority <= claim.priority
+        room = ledger.free - ledger.reserved
+        if ledger.fits(room, claim.need).sum() < missing:
+            room += ledger.extra_of(lenders)
+        if ledger.fits(room, claim.need).sum() < missing:
+            victims = self._priority < claim.priority
+            if claim.admitted:  # Two jobs below their minimum must not wait for each other's slots.
+                victims |= lenders & self._is_admitted & (ledger.size < ledger.fewest)
+                victims[job] = False
+            within_reach = room + ledger.core_of(victims)
+            if ledger.fits(within_reach, claim.need).sum() < missing:
+                # What it could use is held back from the jobs behind it, so that it is never starved.
+                ledger.reserve(job, missing, within_reach)
+                self._blocked.add(claim)
+                return f"{needs}; {self._who_holds_it(job)}."
+            ledger.preempt(job, missing, room, victims)
+            for victim, other in ledger.yielded_to.items():
+                if other == job and victim < job:
+                    self._grants[victim].shortfall = f"Preempted for {claim.job}."
+        self._changes_left -= 1
+        ledger.acquire(job, missing, np.where(lenders, 0, _NO_SLOTS), is_core=True)
+        if sum(ledger.slots[job].values()) < claim.fewest:
+            return f"{needs}; waiting for other jobs to leave the slots that it has been promised."
+        return ""
+
+    def _why_out_of_reach(self, job: int, needs: str) -> str:
+        claim = self._claims[job]
+        if claim.need not in self._room_when_empty:
+            room = fits(self._ledger.total, claim.need)
+            self._room_when_empty[claim.need] = int(room.sum()), int(room @ self._in_service)
+        in_all, in_service = self._room_when_empty[claim.need]
+        if not self._sizes:
             return f"{needs}; the cluster has no usable node."
-        if (room := self.room_when_empty(claim)) < claim.fewest:
-            return f"{needs}; the whole cluster has room for {room}. Add a node, or resize the job."
-        if sum(self._nodes[name].total.fits(claim.need) for name in self._open) < claim.fewest:
-            return f"{needs}; waiting for nodes that are being checked or are cordoned."
-        if sum(self._ours[name].fits(claim.need) for name in self._open) < claim.fewest:
-            return f"{needs}; other work on the Ray cluster holds the capacity."
-        return f"{needs}; other jobs hold the capacity or are ahead in the queue."
+        if not in_all:
+            return why_never(claim.need, self._sizes)
+        if in_all < claim.fewest:
+            return f"{needs}; the whole cluster has room for {in_all}. Add a node, or resize the job."
+        if (
+            in_service < claim.fewest
+            and in_service + self._ledger.own(job) @ ~self._in_service < claim.fewest
+        ):
+            return f"{needs}; waiting for nodes that are cordoned."
+        return ""
 
+    def _who_holds_it(self, job: int) -> str:
+        ledger, claim = self._ledger, self._claims[job]
+        if np.maximum(ledger.fits(ledger.total, claim.need), ledger.own(job)).sum() < claim.fewest:
+            return "waiting for nodes that are being checked"
+        if fits(ledger.ours, claim.need).sum() < claim.fewest:
+            return "other work on the Ray cluster holds the capacity"
+        return "other jobs hold the capacity"
 
-def _kept(claim: Claim, nodes: Mapping[str, Capacity]) -> Counter[str]:
-    """The earlier grant, less the nodes that are gone and any excess: empty slots first, then the newest."""
-    slots = Counter({name: count for name, count in claim.granted.items() if name in nodes})
-    excess = slots.total() - claim.most
-    for floors in (claim.held, {}):
-        for name in reversed(slots):
-            cut = max(0, min(excess, slots[name] - floors.get(name, 0)))
-            slots[name] -= cut
-            excess -= cut
-    return slots
+    def _share_the_rest(self) -> None:
+        """GPU jobs go before others of their priority, which would take the CPUs beside idle GPUs."""
+        ledger, claims = self._ledger, self._claims
+
+        def standing(job: int) -> tuple[int, bool]:
+            return -claims[job].priority, not claims[job].need.gpu
+
+        elastic = [
+            job
+            for job, claim in enumerate(claims)
+            if claim.most > claim.fewest and not self._grants[job].shortfall
+        ]
+        floors, exhausted = np.zeros(len(claims), np.int64), _Exhausted()
+        for _, group in groupby(sorted(elastic, key=standing), standing):
+            peers = list(group)
+            hungry = [
+                job
+                for job in peers
+                if ledger.size[job] < claims[job].most and not exhausted.by_whom(claims[job].need)
+            ]
+            if hungry and len(peers) > 1:
+                floors[peers] = self._even_shares(peers, floors < _NO_SLOTS)
+                poorest_first = sorted(hungry, key=lambda job: ledger.size[job] - ledger.fewest[job])
+                self._grow(poorest_first, ledger.fewest + floors, floors, _Exhausted())
+            floors[peers] = _NO_SLOTS
+            self._grow(hungry, {job: claims[job].most for job in hungry}, floors, exhausted)
+
+    def _grow(
+        self, jobs: list[int], sizes: Mapping[int, int] | np.ndarray, floors: np.ndarray, full: _Exhausted
+    ) -> None:
+        for job in jobs:
+            wanted = int(sizes[job] - self._ledger.size[job])
+            if wanted > 0 and self._changes_left and not full.by_whom(self._claims[job].need):
+                gained = self._ledger.acquire(job, wanted, floors, is_core=False)
+                self._changes_left -= gained > 0
+                if gained < wanted:
+                    full.add(self._claims[job])
+
+    def _even_shares(self, peers: list[int], lenders: np.ndarray) -> list[int]:
+        """Each one's extra: the same fraction of what it could have alone, or less if it wants less."""
+        ledger, claims = self._ledger, self._claims
+        pool = ledger.free + ledger.extra_of(lenders)
+        alone = {need: int(ledger.fits(pool, need).sum()) for need in {claims[job].need for job in peers}}
+        wishes = {
+            job: (claims[job].most - claims[job].fewest) / room
+            for job in peers
+            if (room := alone[claims[job].need])
+        }
+        left, shares = 1.0, {}
+        for served, job in enumerate(sorted(wishes, key=wishes.__getitem__)):
+            fraction = min(wishes[job], left / (len(wishes) - served))
+            left -= fraction
+            shares[job] = int(fraction * alone[claims[job].need] + 1e-6)
+        return [shares.get(job, 0) for job in peers]

@@ -1,12 +1,12 @@
 """The life of jobs: everything that changes one, committed before anyone is told. No Ray, and no clock."""
 
 import secrets
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 
 from outlast.contract import Assignment, Directive, Report
 from outlast.controller import supervision
-from outlast.controller.grants import Amount, Capacity, Claim, Grant, grant
+from outlast.controller.capacity import Amount
 from outlast.controller.messages import JobStatus
 from outlast.controller.store import Job, Run, Store
 from outlast.records import Event, Failure, JobState, TimeSpent
@@ -14,6 +14,8 @@ from outlast.spec import JobSpec
 
 _RAY_LAG_SECONDS = 1.0
 """How long a new worker may take to show in Ray's account of its node."""
+_RELEASE_LAG_SECONDS = 3.0
+_COLUMNS = {JobState.QUEUED: "queued", JobState.STARTING: "starting"}
 
 
 class Refused(Exception):
@@ -30,11 +32,17 @@ class Superseded(Exception):
 
 class Jobs:
     def __init__(
-        self, store: Store, cluster: str = "", on_change: Callable[[str], None] = lambda job: None
+        self,
+        store: Store,
+        cluster: str = "",
+        on_change: Callable[[str], None] = lambda job: None,
+        on_end: Callable[[Job], None] = lambda job: None,
     ) -> None:
+        """What `on_end` stores is committed together with the end."""
         self.store, self._cluster = store, cluster
         self.active = {job.run.id: job for job in store.unfinished()}
-        self._on_change = on_change
+        self._on_change, self._on_end = on_change, on_end
+        self._released: deque[tuple[float, Amount, Counter[str]]] = deque()
 
     def find(self, id_or_name: str) -> Job:
         if job := self.active.get(id_or_name):
@@ -82,7 +90,7 @@ class Jobs:
             return
         run.cancelled_at = now
         if run.supervised:
-            self._commit(job, Event(time=now, type="cancelling", message=why))
+            self.commit(job, Event(time=now, type="cancelling", message=why))
         else:
             self.end(job, now, JobState.CANCELLED, why)
 
@@ -93,13 +101,17 @@ class Jobs:
         if state not in (JobState.FAILED, JobState.CANCELLED):
             advice = "Submit its spec for a new run." if state.is_final else "It has not ended."
             raise Refused(f"{run.id} is {state}, and only a FAILED or CANCELLED job can be retried. {advice}")
+        if not run.code:
+            raise Refused(
+                f"The code of {run.id} has been pruned. Submit its spec with `checkpoint: {{resume: "
+                f"{job.checkpoint_path}}}` to go on from its checkpoints."
+            )
+        run.timed_out_at, run.ran_before_retry = None, running_seconds(run, now)
         run.retry_request, run.queued_at, run.accounted_until = request_id, now, now
         run.finished_at, run.cancelled_at, run.deaths_in_a_row, run.lost_nodes = None, None, 0, []
         run.progress.state, run.progress.failure = JobState.QUEUED, None
         self.active[run.id] = job
-        self._commit(
-            job, Event(time=now, type="retried", message="Queued again, with the code as submitted.")
-        )
+        self.commit(job, Event(time=now, type="retried", message="Queued again, with the code as submitted."))
 
     def resize(self, job: Job, now: float, workers: int) -> None:
         run = job.run
@@ -108,9 +120,9 @@ class Jobs:
         if run.useful_workers is not None and workers > run.useful_workers:
             raise Refused(f"{run.id} can use at most {run.useful_workers} workers: one for each micro-batch.")
         if job.worker_range != (workers, workers):
-            run.size = workers
+            run.size, run.retry_at = workers, None
             message = f"Asked to run with {workers} worker{'s' * (workers != 1)}."
-            self._commit(job, Event(time=now, type="resize_requested", message=message))
+            self.commit(job, Event(time=now, type="resize_requested", message=message))
 
     def status(self, job: Job, now: float) -> JobStatus:
         run = job.run
@@ -118,7 +130,10 @@ class Jobs:
         fewest, most = job.worker_range
         progress = dict(run.progress)
         progress.update(
-            step=run.progress.step or 0, time_spent=time_spent, reason=run.shortfall or run.progress.reason
+            step=run.progress.step or 0,
+            time_spent=time_spent,
+            reason=run.shortfall or run.progress.reason,
+            next_attempt_at=run.retry_at or run.progress.next_attempt_at,
         )
         return JobStatus(
             **progress,
@@ -131,6 +146,7 @@ class Jobs:
             spares=job.spec.spares,
             cpus_per_worker=job.spec.resources.cpu,
             priority=job.spec.priority,
+            queue_position=job.position,
             submitted_at=run.submitted_at,
             started_at=run.started_at,
             finished_at=run.finished_at,
@@ -144,7 +160,7 @@ class Jobs:
         self.check_current(job, epoch)
         _settle_time(run, now)
         run.attached, run.attached_at = True, now
-        self._commit(job)
+        self.commit(job)
         return Assignment(
             job_id=run.id,
             spec=job.spec,
@@ -164,16 +180,17 @@ class Jobs:
         if report.logs:
             self.store.append_logs(run, report.logs)
         held = {node: count for node, count in report.held.items() if count}
-        changed = (held, report.useful_workers) != (run.held, run.useful_workers)
+        changed = (held, report.useful_workers, report.rest) != (run.held, run.useful_workers, run.rest)
+        if run.timed_out_at is not None and not report.progress.state.is_final:
+            report.progress.state = run.progress.state  # It is not about to start, whatever it looks like.
         run.sequence, run.progress, run.accounted_until = report.sequence, report.progress, now
-        if added := Counter(held) - Counter(run.held):
-            run.newly_held, run.newly_held_at = dict(added + Counter(_unseen(run, now))), now
-        run.held, run.useful_workers = held, report.useful_workers
+        self._hold(job, held, now)
+        run.useful_workers, run.rest = report.useful_workers, report.rest
         if (report.progress.step or 0) > run.furthest_step:
             run.furthest_step, run.deaths_in_a_row = report.progress.step or 0, 0
         if final := report.progress.state.is_final:
             self._close(job, now)
-        self._commit(job, *report.events, durable=final)
+        self.commit(job, *report.events, durable=final)
         return changed or final
 
     def check_current(self, job: Job, epoch: int) -> None:
@@ -182,24 +199,15 @@ class Jobs:
 
     # What the loop does
 
-    def schedule(self, nodes: Mapping[str, Capacity], present: set[str], now: float) -> list[Job]:
-        """Share out `nodes`, and return the jobs to launch. `present` includes nodes being drained."""
-        queue = sorted(self.active.values(), key=lambda job: (-job.spec.priority, job.run.queued_at))
-        has_gpus = any(node.total.gpu for node in nodes.values())
-        for job in queue:
-            if job.spec.resources.gpu == "auto" and job.run.epoch == 0:
-                job.run.gpus_per_worker = int(has_gpus)
-        grants = grant([_claim(job, now) for job in queue], nodes)
-        for job in queue:
-            share = grants[job.run.id]
-            if share.shortfall and (out := len(present - nodes.keys())):
-                aside = f"{out} node{' is' if out == 1 else 's are'} out of service: see `platform nodes`."
-                share = Grant(share.slots, f"{share.shortfall} {aside}")
-            self._record_grant(job, share, present, now)
-        admitted = [job for job in queue if not job.run.supervised and not job.run.shortfall]
-        for job in admitted:
-            self._begin_epoch(job, now)
-        return admitted
+    def released(self, now: float) -> dict[str, Amount]:
+        """By node, what jobs have let go of so lately that Ray may still count it as used."""
+        while self._released and now - self._released[0][0] > _RELEASE_LAG_SECONDS:
+            self._released.popleft()
+        amounts: dict[str, Amount] = {}
+        for _, need, workers in self._released:
+            for node, count in workers.items():
+                amounts[node] = amounts.get(node, Amount()).plus(need, count)
+        return amounts
 
     def lose_earlier_cluster(self, now: float) -> None:
         """A local cluster takes its supervisors with it, so there is no need to ask Ray about them."""
@@ -212,6 +220,14 @@ class Jobs:
         run = job.run
         if run.cancelled_at is not None:
             self.end(job, now, JobState.CANCELLED, "Cancelled.")
+            return
+        _settle_time(run, now)
+        self._hold(job, {}, now)
+        run.progress.workers, run.progress.world_size, run.progress.next_attempt_at = [], 0, None
+        if not run.admitted:  # It was only waiting, so nothing is lost.
+            run.supervised, run.attached, run.rest = False, False, None
+            run.progress.state, run.progress.reason = JobState.QUEUED, ""
+            self.commit(job)
             return
         if (
             run.attached
@@ -230,47 +246,53 @@ class Jobs:
             )
             self.end(job, now, JobState.FAILED, run.progress.failure.message)
             return
-        _settle_time(run, now)
-        run.supervised, run.attached, run.held = False, False, {}
-        run.progress.state, run.progress.workers, run.progress.world_size = JobState.RECOVERING, [], 0
+        run.supervised, run.attached, run.rest = False, False, None
+        run.progress.state = JobState.RECOVERING
         run.progress.restarts += 1
         message = f"The job's supervisor was lost, and another takes over. {how}"
-        self._commit(job, Event(time=now, type="supervisor_lost", message=message))
+        self.commit(job, Event(time=now, type="supervisor_lost", message=message))
 
     def end(self, job: Job, now: float, state: JobState, message: str) -> None:
         """End a job that has no supervisor to do so."""
         _settle_time(job.run, now)
         job.run.progress.state, job.run.progress.workers = state, []
         self._close(job, now)
-        self._commit(job, Event(time=now, type=state.lower(), message=message))
+        self.commit(
+            job, Event(time=now, type=state.lower(), message=message, failure=job.run.progress.failure)
+        )
 
-    def _record_grant(self, job: Job, grant: Grant, present: set[str], now: float) -> None:
+    def _hold(self, job: Job, held: dict[str, int], now: float) -> None:
         run = job.run
-        used = [*run.nodes_used, *(node for node in grant.slots if node not in run.nodes_used)]
-        lost = [node for node in used if node not in present]
-        if (grant.slots, grant.shortfall, lost) == (run.slots, run.shortfall, run.lost_nodes):
-            return
-        run.slots, run.shortfall, run.nodes_used, run.lost_nodes = grant.slots, grant.shortfall, used, lost
-        self._commit(job, durable=False)
+        if held != run.held:
+            if added := Counter(held) - Counter(run.held):
+                run.newly_held, run.newly_held_at = dict(added + Counter(unseen(run, now))), now
+            self._released.append((now, job.need, Counter(run.held) - Counter(held)))
+            run.held = held
 
-    def _begin_epoch(self, job: Job, now: float) -> None:
+    def begin_epoch(self, job: Job, now: float) -> None:
         run = job.run
         _settle_time(run, now)
-        run.epoch, run.sequence, run.supervised, run.admitted = run.epoch + 1, 0, True, True
+        run.epoch, run.sequence, run.supervised = run.epoch + 1, 0, True
         run.cluster, run.started_at = self._cluster, run.started_at or now
         run.progress.reason = ""
         if run.progress.state is JobState.QUEUED:
             run.progress.state = JobState.STARTING
-        self._commit(job)
+        self.commit(job)
 
     def _close(self, job: Job, now: float) -> None:
         run = job.run
         run.finished_at, run.supervised, run.attached, run.admitted = now, False, False, False
-        run.slots, run.held, run.shortfall, run.nodes_used, run.progress.reason = {}, {}, "", [], ""
+        self._hold(job, {}, now)
+        run.slots, run.shortfall, run.nodes_used, run.progress.reason = {}, "", [], ""
+        run.preempted_for, run.rest, run.retry_at, run.attempts_without_room = "", None, None, 0
+        run.progress.next_attempt_at = job.position = None
         del self.active[run.id]
 
-    def _commit(self, job: Job, *events: Event, durable: bool = True) -> None:
-        self.store.save(job.run, events, durable=durable)
+    def commit(self, job: Job, *events: Event, durable: bool = True) -> None:
+        with self.store.transaction(durable=durable):
+            self.store.save(job.run, events)
+            if job.run.progress.state.is_final:
+                self._on_end(job)
         self._on_change(job.run.id)
 
 
@@ -283,25 +305,19 @@ def directive(job: Job) -> Directive:
         max_workers=most,
         shortfall=run.shortfall,
         lost_nodes=run.lost_nodes,
+        preempt=bool(run.preempted_for) or run.timed_out_at is not None,
         cancel=run.cancelled_at is not None,
     )
 
 
-def need_of(spec: JobSpec, gpus: int) -> Amount:
-    return Amount(spec.resources.cpu, gpus, spec.resources.memory or 0)
-
-
-def _unseen(run: Run, now: float) -> dict[str, int]:
+def unseen(run: Run, now: float) -> dict[str, int]:
     return run.newly_held if now - run.newly_held_at < _RAY_LAG_SECONDS else {}
 
 
-def _claim(job: Job, now: float) -> Claim:
-    run = job.run
-    fewest, most = job.worker_range
-    useful = max(fewest, min(most, run.useful_workers or most))
-    need = need_of(job.spec, run.gpus_per_worker)
-    most = useful + job.spec.spares
-    return Claim(run.id, need, fewest, most, run.admitted, run.slots, run.held, _unseen(run, now))
+def running_seconds(run: Run, now: float) -> float:
+    """All of its life but the time in the queue."""
+    spent = _time_spent(run, now)
+    return spent.total - spent.queued
 
 
 def _time_spent(run: Run, now: float) -> TimeSpent:
@@ -314,6 +330,6 @@ def _settle_time(run: Run, now: float) -> None:
 
 
 def _extended(run: Run, now: float) -> TimeSpent:
-    column = {JobState.QUEUED: "queued", JobState.STARTING: "starting"}.get(run.progress.state, "recovering")
+    column = _COLUMNS.get(run.progress.state, "recovering")
     spent = run.progress.time_spent
     return spent.model_copy(update={column: getattr(spent, column) + max(0.0, now - run.accounted_until)})

@@ -6,15 +6,18 @@ Silence is counted in ticks waited, not by the clock, so a controller that stood
 import asyncio
 import ipaddress
 import time
+from collections import Counter
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
 from outlast import contract
 from outlast.cluster.home import ClusterPlan
-from outlast.controller import supervision
+from outlast.controller import fleet, supervision
 from outlast.controller.agents import Agents
+from outlast.controller.capacity import Amount
 from outlast.controller.core import Controller
+from outlast.controller.demand import demand
 from outlast.controller.fleet import Node
 from outlast.controller.ray_link import RayLink
 from outlast.controller.store import Job
@@ -22,6 +25,7 @@ from outlast.controller.supervision import Action
 from outlast.records import JobState
 
 TICK_SECONDS = 0.25
+_DEMAND_SECONDS = 1.0
 
 
 class Misconfigured(Exception):
@@ -37,7 +41,7 @@ class Loop:
     async def run(self) -> None:
         controller = self._controller
         controller.status.ray_address = self._ray.address
-        controller.release_ray = self._agents.end_all
+        controller.release_ray = self._release_ray
         controller.warden.connect(self._agents.ask, controller.schedule)
         async with self._tasks:
             while self._ray.dashboard is None:
@@ -49,6 +53,8 @@ class Loop:
             for job in controller.jobs.active.values():
                 if job.run.supervised:
                     self._spawn(self._supervise(job, launch=False))
+            if (plan := controller.home.plan()) and plan.existing_ray:
+                self._spawn(self._tell_autoscaler())
             while True:
                 await self._observe_nodes()
                 controller.status.ray_dashboard = self._ray.dashboard
@@ -70,6 +76,29 @@ class Loop:
                 known[seen.id] = Node(seen)
                 self._spawn(self._agents.keep(known[seen.id]))
         self._controller.nodes_seen.set()
+
+    async def _tell_autoscaler(self) -> None:
+        controller = self._controller
+        # Ray keeps one request for all its users, so none is made before Outlast has had a job.
+        told: Counter[Amount] | None = None if controller.jobs.store.newest_ids(1) else Counter()
+        while True:
+            await asyncio.sleep(_DEMAND_SECONDS)
+            groups = await asyncio.to_thread(self._ray.node_groups)
+            controller.can_grow = bool(groups)
+            unusable = [
+                node.ray.total
+                for node in controller.nodes.values()
+                if not (fleet.is_lost(node) or ((room := fleet.capacity(node)) and not room.cordoned))
+            ]
+            wanted = Counter() if controller.closing else demand(controller.queue.claims, unusable, groups)
+            if wanted != told:
+                await asyncio.to_thread(self._ray.request_capacity, wanted)
+                told = wanted
+
+    def _release_ray(self) -> None:
+        self._agents.end_all()
+        if self._controller.jobs.store.newest_ids(1):
+            self._ray.request_capacity(Counter())
 
     async def _supervise(self, job: Job, *, launch: bool) -> None:
         """See one epoch of a job through."""

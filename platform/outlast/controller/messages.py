@@ -21,6 +21,8 @@ class JobStatus(Progress):
     spares: int
     cpus_per_worker: float
     priority: int
+    queue_position: int | None = None
+    """From 1, while it waits for its turn."""
     submitted_at: float
     started_at: float | None
     finished_at: float | None
@@ -105,11 +107,34 @@ class ClusterStatus(BaseModel):
     """None until the controller has reached Ray and Ray can take jobs."""
 
 
-class Submission(BaseModel):
+class ScheduleStatus(BaseModel):
+    name: str
+    cron: str
+    timezone: str
+    overlap: str
+    missed: str
+    paused: bool
+    next_at: float | None
+    last_run: str | None
+    """A job's id."""
+    last_run_at: float | None
+    note: str
+    """Such as why the last firing was skipped."""
+    submitted_at: float
+    min_workers: int
+    max_workers: int
+    spares: int
+    cpus_per_worker: float
+
+
+class SpecWithCode(BaseModel):
     spec: dict[str, object]
     """An `outlast.JobSpec`, as JSON."""
     code: str = Field(pattern="^[0-9a-f]{64}$")
     """The SHA-256 of an archive already sent to `/api/code`."""
+
+
+class Submission(SpecWithCode):
     request_id: str = Field(min_length=1, max_length=200)
     """Requests with the same id make one job."""
 

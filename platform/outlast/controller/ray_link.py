@@ -5,18 +5,21 @@ import logging
 import secrets
 import shlex
 import sys
+from collections import Counter
 from typing import Any
 
 import httpx
 import ray
 from ray._private import services, state
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray.autoscaler.sdk import request_resources
 from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from outlast import contract
+from outlast.controller.capacity import Amount
+from outlast.controller.demand import MOST_BUNDLES, NodeGroup
 from outlast.controller.fleet import AgentAway, RayNode
-from outlast.controller.grants import Amount
 from outlast.controller.supervision import RayJob
 from outlast.worker.agent import CalledOff, NodeAgent
 
@@ -70,6 +73,18 @@ class RayLink:
                 )
             )
         return nodes
+
+    def node_groups(self) -> list[NodeGroup]:
+        """What the autoscaler may start. Empty without one, or with its first version."""
+        config = state.state.get_cluster_config()
+        return [
+            (_amount(dict(group.resources)), group.max_count if group.max_count >= 0 else MOST_BUNDLES)
+            for group in (config.node_group_configs if config else ())
+        ]
+
+    def request_capacity(self, workers: Counter[Amount]) -> None:
+        """It takes the place of the last request, whoever made that."""
+        request_resources(bundles=[_resources(need) for need in workers.elements()])
 
     def agent(self, node: str, host: str) -> Any:
         """The node's agent, started if need be."""
@@ -147,6 +162,10 @@ class RayLink:
 
 def _submission_id(job: str, epoch: int) -> str:
     return f"{job}-{epoch}"
+
+
+def _resources(amount: Amount) -> dict[str, Any]:
+    return {name: value for name, value in zip(("CPU", "GPU", "memory"), amount, strict=True) if value}
 
 
 def _amount(resources: dict[str, float]) -> Amount:

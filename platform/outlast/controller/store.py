@@ -1,55 +1,26 @@
 """What the controller keeps: jobs, events and nodes in SQLite, code archives and logs as files beside it."""
 
 import json
+import mmap
+import os
 import shutil
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
-from outlast.contract import LogLines
+from outlast.contract import LogLines, Rest
+from outlast.controller.capacity import Amount
 from outlast.controller.messages import LogLine
+from outlast.controller.schema import open_database
 from outlast.health.node_record import NodeRecord
 from outlast.records import Event, Progress
 from outlast.spec import JobSpec
 
-SCHEMA_VERSION = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    name TEXT NOT NULL,
-    request_id TEXT NOT NULL UNIQUE,
-    checkpoint_root TEXT NOT NULL,
-    finished INTEGER NOT NULL,
-    spec TEXT NOT NULL,
-    run TEXT NOT NULL
-);
-CREATE INDEX jobs_by_name ON jobs (name);
-CREATE INDEX jobs_by_checkpoint_root ON jobs (checkpoint_root);
-CREATE INDEX unfinished_jobs ON jobs (finished) WHERE NOT finished;
-CREATE TABLE events (
-    number INTEGER PRIMARY KEY,
-    job TEXT NOT NULL,
-    time REAL NOT NULL,
-    type TEXT NOT NULL,
-    message TEXT NOT NULL
-);
-CREATE INDEX events_by_job ON events (job, number);
-CREATE TABLE nodes (
-    identity TEXT PRIMARY KEY,
-    record TEXT NOT NULL
-);
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
-"""
 _LINES_PER_RECORD = 200
-
-
-class StoreError(Exception):
-    pass
 
 
 class Run(BaseModel):
@@ -57,6 +28,7 @@ class Run(BaseModel):
 
     id: str
     code: str
+    """The SHA-256 of its archive. Empty once it has been pruned."""
     checkpoint_root: str
     resume_from: str | None = None
     notices: list[str] = []
@@ -74,6 +46,9 @@ class Run(BaseModel):
     """Set by `platform resize`."""
     cancelled_at: float | None = None
     retry_request: str = ""
+    timed_out_at: float | None = None
+    ran_before_retry: float = 0.0
+    """Seconds that do not count against the timeout."""
     useful_workers: int | None = None
     gpus_per_worker: int = 0
 
@@ -85,6 +60,11 @@ class Run(BaseModel):
     shortfall: str = ""
     nodes_used: list[str] = []
     lost_nodes: list[str] = []
+    preempted_for: str = ""
+    rest: Rest | None = None
+    retry_at: float | None = None
+    """When a job for which the cluster has become too small tries again."""
+    attempts_without_room: int = 0
 
     epoch: int = 0
     supervised: bool = False
@@ -102,6 +82,12 @@ class Run(BaseModel):
 class Job:
     def __init__(self, spec: JobSpec, run: Run) -> None:
         self.spec, self.run = spec, run
+        self.position: int | None = None
+        """In the queue, from 1."""
+
+    @property
+    def need(self) -> Amount:
+        return need_of(self.spec, self.run.gpus_per_worker)
 
     @property
     def checkpoint_path(self) -> str:
@@ -113,6 +99,10 @@ class Job:
         return (size, size) if size else (self.spec.workers.min, self.spec.workers.max)
 
 
+def need_of(spec: JobSpec, gpus: int) -> Amount:
+    return Amount(spec.resources.cpu, gpus, spec.resources.memory or 0)
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self._code_folder, self._log_folder = folder / "code", folder / "logs"
@@ -120,54 +110,70 @@ class Store:
         shutil.rmtree(self.upload_folder, ignore_errors=True)
         for needed in (self._code_folder, self._log_folder, self.upload_folder):
             needed.mkdir(parents=True, exist_ok=True)
-        path = folder / "controller.db"
-        try:
-            self._db = sqlite3.connect(path, check_same_thread=False)
-            self._db.execute("PRAGMA journal_mode = WAL")
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        except sqlite3.DatabaseError as error:
-            raise StoreError(f"{path} cannot be opened: {error}. Restore it, or move it away.") from error
-        if version > SCHEMA_VERSION:
-            raise StoreError(
-                f"{path} has schema version {version}, and this release reads up to {SCHEMA_VERSION}. "
-                "Upgrade outlast, or use another PLATFORM_HOME."
-            )
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        self._db = open_database(folder / "controller.db")
+        self._is_in_transaction = False
 
     def close(self) -> None:
         self._db.close()
 
+    @contextmanager
+    def transaction(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """What is not `durable` outlasts the controller's death, but perhaps not a power cut.
+
+        One inside another is part of it.
+        """
+        if self._is_in_transaction:
+            yield self._db
+            return
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        self._is_in_transaction = True
+        try:
+            with self._db:
+                yield self._db
+        finally:
+            self._is_in_transaction = False
+
+    def query(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
     def add(self, job: Job, request_id: str, events: Sequence[Event]) -> None:
-        self._db.execute("PRAGMA synchronous = FULL")
-        run = job.run
-        with self._db:
+        run, spec = job.run, job.spec.model_dump_json(exclude_none=True)
+        with self.transaction():
             self._db.execute(
-                "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, 0, ?, ?)",
+                "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, 0, ?, ?, NULL, ?)",
                 (
                     run.id,
                     job.spec.name,
                     request_id,
                     run.checkpoint_root,
-                    job.spec.model_dump_json(exclude_none=True),
+                    spec,
                     run.model_dump_json(),
+                    run.code,
                 ),
             )
-            self._add_events(run.id, events)
+            self.add_events(run.id, events)
 
     def save(self, run: Run, events: Sequence[Event] = (), *, durable: bool = True) -> None:
-        """What is not `durable` outlasts the controller's death, but perhaps not a power cut."""
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-        with self._db:
+        with self.transaction(durable=durable):
             self._db.execute(
-                "UPDATE jobs SET run = ?, finished = ? WHERE id = ?",
-                (run.model_dump_json(), run.progress.state.is_final, run.id),
+                "UPDATE jobs SET run = ?, finished = ?, finished_at = ?, code = ? WHERE id = ?",
+                (
+                    run.model_dump_json(),
+                    run.progress.state.is_final,
+                    run.finished_at,
+                    run.code or None,
+                    run.id,
+                ),
             )
-            self._add_events(run.id, events)
+            self.add_events(run.id, events)
 
-    def _add_events(self, job: str, events: Sequence[Event]) -> None:
-        rows = [(job, event.time, event.type, event.message) for event in events]
-        self._db.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", rows)
+    def add_events(self, job: str, events: Sequence[Event]) -> None:
+        rows = [
+            (job, event.time, event.type, event.message, event.failure and event.failure.model_dump_json())
+            for event in events
+        ]
+        with self.transaction():
+            self._db.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", rows)
 
     def id_of(self, id_or_name: str) -> str | None:
         query = (
@@ -185,30 +191,17 @@ class Store:
         ]
 
     def finished_ids(self, containing: str, skip: int, limit: int) -> tuple[list[str], int]:
+        """A page of the finished jobs whose id holds `containing`, newest first, and how many there are."""
         rows = "FROM jobs WHERE finished AND instr(lower(id), lower(?))"
-        (total,) = self._db.execute(f"SELECT count(*) {rows}", (containing,)).fetchone()
-        page = self._db.execute(
-            f"SELECT id {rows} ORDER BY number DESC LIMIT ? OFFSET ?", (containing, limit, skip)
-        )
+        ((total,),) = self.query(f"SELECT count(*) {rows}", containing)
+        page = self.query(f"SELECT id {rows} ORDER BY number DESC LIMIT ? OFFSET ?", containing, limit, skip)
         return [id for (id,) in page], total
 
     def ids_finished_since(self, since: float, limit: int) -> list[str]:
+        rows = "FROM jobs WHERE finished AND code NOT NULL AND finished_at >= ?"
         return [
-            id
-            for (id,) in self._db.execute(
-                "SELECT id FROM jobs WHERE finished AND json_extract(run, '$.finished_at') >= ? ORDER BY number DESC LIMIT ?",
-                (since, limit),
-            )
+            id for (id,) in self.query(f"SELECT id {rows} ORDER BY finished_at DESC LIMIT ?", since, limit)
         ]
-
-    def log_record_at(self, run: Run, offset: int) -> int:
-        import mmap
-
-        if offset <= 0:
-            return 0
-        with (self._log_folder / f"{run.id}.jsonl").open("rb") as file:
-            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
-                return log.rfind(b"\n", 0, offset) + 1
 
     def load(self, id: str) -> Job:
         return self._jobs("WHERE id = ?", id)[0]
@@ -229,11 +222,12 @@ class Store:
 
     def events(self, job: str, after: int = 0, limit: int = -1) -> tuple[list[Event], int]:
         """Events, and the offset from which to ask for later ones."""
-        query = (
-            "SELECT number, time, type, message FROM events WHERE job = ? AND number > ? ORDER BY 1 LIMIT ?"
-        )
-        rows = self._db.execute(query, (job, after, limit)).fetchall()
-        events = [Event(time=time, type=type, message=message) for _, time, type, message in rows]
+        query = "SELECT * FROM events WHERE job = ? AND number > ? ORDER BY number LIMIT ?"
+        rows = self.query(query, job, after, limit)
+        events = [
+            Event(time=time, type=type, message=message, failure=failure and json.loads(failure))
+            for _, _, time, type, message, failure in rows
+        ]
         return events, rows[-1][0] if rows else after
 
     def last_event(self) -> int:
@@ -245,16 +239,28 @@ class Store:
         ]
 
     def save_node(self, record: NodeRecord, *, durable: bool = True) -> None:
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-        with self._db:
+        with self.transaction(durable=durable):
             self._db.execute("REPLACE INTO nodes VALUES (?, ?)", (record.identity, record.model_dump_json()))
 
     def code_file(self, digest: str) -> Path:
         return self._code_folder / f"{digest}.zip"
 
+    def code_files(self) -> Iterator[Path]:
+        return self._code_folder.glob("*.zip")
+
+    def log_file(self, job: str) -> Path:
+        return self._log_folder / f"{job}.jsonl"
+
+    def log_record_at(self, run: Run, offset: int) -> int:
+        """Where the record that holds the byte at `offset` starts."""
+        if offset <= 0 or not os.path.getsize(path := self.log_file(run.id)):
+            return 0
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
+            return log.rfind(b"\n", 0, offset) + 1
+
     def append_logs(self, run: Run, batches: Iterable[LogLines]) -> None:
         """The lines count as written once `run` is saved."""
-        with (self._log_folder / f"{run.id}.jsonl").open("ab") as file:
+        with self.log_file(run.id).open("ab") as file:
             end = file.truncate(min(run.log_bytes, file.tell()))
             for batch in batches:
                 for start in range(0, len(batch.lines), _LINES_PER_RECORD):
@@ -268,7 +274,7 @@ class Store:
         end = min(run.log_bytes, offset + about_bytes)
         if offset >= end:
             return lines, offset
-        with (self._log_folder / f"{run.id}.jsonl").open("rb") as file:
+        with self.log_file(run.id).open("rb") as file:
             file.seek(offset)
             while file.tell() < end:
                 if not (record := file.readline()).endswith(b"\n"):

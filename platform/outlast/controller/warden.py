@@ -1,7 +1,6 @@
 """Keeps the fleet's health: takes signals, has nodes checked, and moves them on the ladder of remedies."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -15,17 +14,15 @@ from outlast.controller import fleet, standing
 from outlast.controller.examiner import AskAgent, Examiner
 from outlast.controller.fleet import AgentAway, Node
 from outlast.controller.messages import NodeState
+from outlast.controller.settings import Watched
 from outlast.controller.standing import Occasion
 from outlast.controller.store import Store
 from outlast.failures.verdicts import HARDWARE_KINDS
 from outlast.health import kubernetes, remediation, repair
 from outlast.health.node_record import NodeRecord
-from outlast.health.policy import Policy, load_policy
+from outlast.health.policy import Policy
 from outlast.health.records import Check, Depth, Preflight, Remedy
 from outlast.health.thresholds import References
-from outlast.spec import SpecError
-
-log = logging.getLogger("outlast.controller")
 
 _RETRY_SECONDS = 1.0
 
@@ -45,16 +42,17 @@ class Warden:
         store: Store,
         nodes: Callable[[], Mapping[str, Node]],
         workers: Callable[[], Mapping[str, int]],
+        on_quarantine: Callable[[NodeRecord, str], None],
     ) -> None:
-        self._home, self._store, self._nodes, self._workers = home, store, nodes, workers
+        self._store, self._nodes, self._workers, self._on_quarantine = store, nodes, workers, on_quarantine
         self.records = {record.identity: record for record in store.node_records()}
-        self.policy, self._policy_stamp = Policy(), (0, 0)
+        self._fleet_file = Watched(Policy, home.fleet_file)
+        self.policy = self._fleet_file.read()
         self._examiner: Examiner | None = None
         self._on_change: Callable[[], None] = lambda: None
         self._examinations: dict[str, _Examination] = {}
         self._crashes: list[BaseException] = []
         self._background = Background(self._crashes.append)
-        self._read_policy()
         for record in self.records.values():
             if record.incident and record.incident.repair == "running":
                 # A command is never run twice: the next check shows what came of it.
@@ -120,7 +118,7 @@ class Warden:
         """Bring every node's standing up to date, and start what is due. Called before each scheduling."""
         if self._crashes:
             raise self._crashes[0]
-        self._read_policy()
+        self.policy = self._fleet_file.read()
         nodes = [node for node in self._nodes().values() if node.identity and not fleet.is_lost(node)]
         occupied = self._occupied()
         by_identity = {node.identity: node for node in nodes}
@@ -135,14 +133,19 @@ class Warden:
             ):
                 break
             for identity, rung in steps.items():
-                remediation.climb(self.records[identity], rung, now)
-                self._store.save_node(self.records[identity])
-                if rung in remediation.REPAIRS:
-                    self._background.start(
-                        self._repair(self.records[identity], by_identity.get(identity), rung)
-                    )
+                self._climb(self.records[identity], by_identity.get(identity), rung, now)
         for node in nodes:
             self._review_node(node, self.records[node.identity], now, node.identity in occupied, jobs_wait)
+
+    def _climb(self, record: NodeRecord, node: Node | None, rung: Remedy, now: float) -> None:
+        assert record.incident
+        with self._store.transaction():
+            if record.incident.rung < Remedy.DRAIN <= rung:
+                self._on_quarantine(record, record.incident.signal.evidence)
+            remediation.climb(record, rung, now)
+            self._store.save_node(record)
+        if rung in remediation.REPAIRS:
+            self._background.start(self._repair(record, node, rung))
 
     def _occupied(self) -> set[str]:
         """The identities of the machines that have workers, or GPUs that another Ray program holds."""
@@ -352,17 +355,3 @@ class Warden:
         if problem := await kubernetes.mark(record.identity, None, time.time()):
             record.log(time.time(), "repair", f"Kubernetes still has it cordoned: {problem}")
             self._store.save_node(record)
-
-    def _read_policy(self) -> None:
-        file = self._home.fleet_file
-        stamp = (0, 0)
-        with suppress(OSError):
-            # A file that is emptied and then written can have the same time after both.
-            stat = file.stat()
-            stamp = (stat.st_mtime_ns, stat.st_size)
-        if stamp != self._policy_stamp:
-            self._policy_stamp = stamp
-            try:
-                self.policy = load_policy(file)
-            except SpecError as error:
-                log.error("The fleet's settings stay as they were.\n%s", error)

@@ -80,5 +80,8 @@ def decide(
 def _delay_s(in_a_row: int, backoff_s: float, jitter: float) -> float:
     if in_a_row <= _IMMEDIATE_RECOVERIES:
         return 0.0
-    doublings = min(in_a_row - _IMMEDIATE_RECOVERIES - 1, 32)
-    return min(backoff_s * 2**doublings, max(backoff_s, _LONGEST_BACKOFF_S)) * (1 + jitter / 4)
+    return backoff_after(in_a_row - _IMMEDIATE_RECOVERIES - 1, backoff_s, jitter)
+
+
+def backoff_after(earlier_waits: int, first_s: float, jitter: float) -> float:
+    return min(first_s * 2 ** min(earlier_waits, 32), max(first_s, _LONGEST_BACKOFF_S)) * (1 + jitter / 4)

@@ -71,4 +71,6 @@ class ScheduleSpec(Section):
 
     def next_after(self, moment: float) -> float:
         """The first firing later than `moment`, both in seconds since 1970."""
-        return next(CronSim(self.cron, datetime.fromtimestamp(moment, ZoneInfo(self.timezone)))).timestamp()
+        firings = CronSim(self.cron, datetime.fromtimestamp(moment, ZoneInfo(self.timezone)))
+        # In an hour that comes twice, the library may begin with a firing of the first.
+        return next(time for firing in firings if (time := firing.timestamp()) > moment)

@@ -1,0 +1,34 @@
+"""What the controller does by the clock, with or without Ray: schedules, webhooks and pruning."""
+
+import asyncio
+import time
+
+from outlast.controller import pruning
+from outlast.controller.core import Controller
+
+_TICK_SECONDS = 0.25
+_PRUNE_EVERY_SECONDS = 600.0
+
+
+async def run(controller: Controller) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_prune(controller))
+        while True:
+            if not controller.closing:
+                for schedule in controller.schedules.due(time.time()):
+                    tasks.create_task(controller.schedules.fire(schedule, time.time))
+            controller.webhooks.send_new()
+            await asyncio.sleep(_TICK_SECONDS)
+
+
+async def _prune(controller: Controller) -> None:
+    store, settings = controller.jobs.store, controller.settings
+    while True:
+        keep_for = settings.read().keep_for
+        # A mistake in the file must not let the default delete what the operator meant to keep.
+        if settings.is_valid:
+            while pruning.prune_jobs(store, time.time(), keep_for, controller.history.forget):
+                await asyncio.sleep(_TICK_SECONDS)
+            scheduled = [each.record.code for each in controller.schedules.by_name.values()]
+            pruning.prune_archives(store, time.time(), scheduled)
+        await asyncio.sleep(min(keep_for, _PRUNE_EVERY_SECONDS))
