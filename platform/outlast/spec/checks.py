@@ -10,6 +10,7 @@ from outlast.spec.command import SHELLS, parse_command, refuse_launchers
 from outlast.spec.errors import Problem, SpecError
 from outlast.spec.launchers import end_of_python_options, is_python
 from outlast.spec.models import JobSpec
+from outlast.spec.service import ServiceSpec
 from outlast.spec.shell import split_line
 from outlast.spec.workdir import Selection, select_files
 
@@ -25,7 +26,10 @@ def check_spec(spec: JobSpec) -> None:
     except SpecError as error:
         problems += error.problems
     else:
-        if message := _program_problem(parse_command(spec.run).first_program, selection):
+        if spec.service:
+            if message := _class_problem(spec.service, selection):
+                problems.append(Problem("service.class", message))
+        elif message := _program_problem(parse_command(spec.run).first_program, selection):
             problems.append(Problem("run", message))
     if problems:
         raise SpecError(problems)
@@ -35,6 +39,7 @@ def _checkpoint_problems(spec: JobSpec) -> Iterator[Problem]:
     for key, path in [
         ("checkpoint.path", spec.checkpoint.path),
         ("checkpoint.resume", spec.checkpoint.resume),
+        ("checkpoint.load", spec.checkpoint.load),
     ]:
         if path and "://" in path:
             import fsspec  # Slow to import, and most specs name no URL.
@@ -78,6 +83,13 @@ def _program_problem(argv: list[str], selection: Selection) -> str | None:
         return _launcher_problem(program, selection) if program.endswith(".sh") else None
     interpreter = "python" if program.endswith(".py") else "bash"
     return f"{program} cannot be run as a program. Write `run: {interpreter} {shlex.join(argv)}`."
+
+
+def _class_problem(service: ServiceSpec, selection: Selection) -> str | None:
+    """A module that is not in the workdir may be installed on the nodes."""
+    if service.module.endswith(".py"):
+        return _file_problem(service.module, selection)
+    return _module_problem(service.module, selection)
 
 
 def _file_problem(typed: str, selection: Selection) -> str | None:

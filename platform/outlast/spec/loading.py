@@ -30,6 +30,11 @@ _NAMES_ELSEWHERE = {
         "resources.cpu": "num_cpus cores",
         "resources.gpu": "num_gpus accelerators",
         "resources.memory": "ram",
+        "resources.mig": "slice profile mig_profile",
+        "resources.gpu_memory": "vram gpu_mem",
+        "service": "serve serving",
+        "service.batch.size": "batch_size max_batch_size",
+        "checkpoint.load": "from",
         "env": "environment env_vars",
         "pip": "requirements dependencies packages",
         "checkpoint.path": "dir directory url storage_path",
@@ -150,10 +155,11 @@ def _keys_of(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     keys = {}
     for name, field in model.model_fields.items():
         if field.examples:
-            keys[prefix + name] = field
-            for kind in (field.annotation, *get_args(field.annotation)):
-                if isinstance(kind, type) and issubclass(kind, BaseModel):
-                    keys |= _keys_of(kind, f"{prefix}{name}.")
+            key = prefix + (field.alias or name)
+            keys[key] = field
+            for part in (field.annotation, *get_args(field.annotation)):
+                if isinstance(part, type) and issubclass(part, BaseModel):
+                    keys |= _keys_of(part, f"{key}.")
     return keys
 
 

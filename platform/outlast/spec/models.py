@@ -16,12 +16,14 @@ from pydantic import (
     model_validator,
 )
 
+from outlast.inference.mig.profiles import parse_profile_name
 from outlast.spec.command import format_workers, parse_command
 from outlast.spec.environment import parse_env, parse_requirements
 from outlast.spec.errors import InvalidKey
 from outlast.spec.quantities import parse_duration, parse_size
 from outlast.spec.schedule import ScheduleSpec
 from outlast.spec.section import PositiveSeconds, Seconds, Section, Webhook
+from outlast.spec.service import ServiceSpec
 
 MAX_WORKERS = 100_000
 MAX_NAME_CHARACTERS = 63
@@ -81,6 +83,24 @@ class Resources(Section):
     gpu: int | Literal["auto"] = Field(default=0, examples=["1"])
     memory: Annotated[int, BeforeValidator(parse_size)] | None = Field(default=None, examples=["16GiB"])
     """In bytes."""
+    mig: Annotated[str, BeforeValidator(parse_profile_name)] | None = Field(
+        default=None, examples=["1g.10gb"]
+    )
+    gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = Field(default=None, examples=["8GB"])
+    """In bytes. The worker gets the smallest MIG slice that has them."""
+
+    @property
+    def asks_for_slice(self) -> bool:
+        return bool(self.mig or self.gpu_memory)
+
+    @model_validator(mode="after")
+    def _ask_for_one_device(self) -> Self:
+        if self.mig and self.gpu_memory:
+            raise InvalidKey("gpu_memory", "chooses a slice, and so does `mig`. Keep one of the two.")
+        if self.asks_for_slice and self.gpu not in (0, "auto"):
+            key = "mig" if self.mig else "gpu_memory"
+            raise InvalidKey("gpu", f"asks for whole GPUs, and `{key}` for a slice. Keep one of the two.")
+        return self
 
     @field_validator("gpu", mode="before")
     @classmethod
@@ -124,6 +144,14 @@ class CheckpointSpec(Section):
     keep: int = Field(default=3, ge=1, examples=["3"])
     resume: str | None = Field(default=None, examples=["latest"])
     """`latest`, an absolute path or a URL."""
+    load: str | None = Field(default=None, examples=["gpt"])
+    """For inference: a job's name or id, an absolute path or a URL."""
+
+    @field_validator("load", mode="before")
+    @classmethod
+    def _read_load(cls, given: object, info: ValidationInfo) -> str:
+        is_job = isinstance(given, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", given.strip(), re.ASCII)
+        return str(given).strip() if is_job else _path_or_url(given, info)
 
     @field_validator("path", mode="before")
     @classmethod
@@ -147,10 +175,13 @@ class RetrySpec(Section):
 
 
 class JobSpec(Section):
-    """A training job. See docs/spec.md for each key."""
+    """A job. See docs/spec.md for each key."""
 
     name: str = Field(examples=["my-job"])
+    kind: Literal["training", "inference"] = Field(default="training", examples=["inference"])
+    service: ServiceSpec | None = Field(default=None, examples=["{class: 'app:Model'}"])
     run: str | list[str] = Field(examples=["python train.py"])
+    """Empty for a service."""
     workdir: Path = Field(default=".", validate_default=True, examples=["."])
     workers: Workers = Field(default=None, validate_default=True, examples=["{min: 2, max: 8}"])
     tensor_parallel: int = Field(default=1, ge=1, le=MAX_WORKERS, examples=["4"])
@@ -172,7 +203,52 @@ class JobSpec(Section):
     @property
     def argv(self) -> list[str]:
         """The command of one rank, to be run in `workdir` with `env` set."""
-        return parse_command(self.run).argv
+        return parse_command(self.run).argv if self.run else []
+
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or "service" not in given:
+            return given
+        spec = {"kind": "inference", "run": "", **given}
+        if "replicas" in spec and "workers" not in spec:
+            spec["workers"] = spec.pop("replicas")
+        return spec
+
+    @field_validator("service")
+    @classmethod
+    def _serve_only_for_inference(cls, service: ServiceSpec, info: ValidationInfo) -> ServiceSpec:
+        if info.data.get("kind") == "training":
+            raise ValueError("belongs to an inference job. Write `kind: inference`.")
+        return service
+
+    @field_validator("tensor_parallel", "spares", "schedule")
+    @classmethod
+    def _suit_a_service(cls, given: object, info: ValidationInfo) -> object:
+        field = str(info.field_name)
+        if info.data.get("service") and given != cls.model_fields[field].default:
+            raise ValueError("is not for a service, whose replicas each serve on their own. Remove it.")
+        return given
+
+    @field_validator("resources")
+    @classmethod
+    def _keep_training_off_slices(cls, resources: Resources, info: ValidationInfo) -> Resources:
+        workers, is_training = info.data.get("workers"), info.data.get("kind") == "training"
+        if resources.asks_for_slice and is_training and workers and workers.max > 1:
+            raise InvalidKey(
+                "mig" if resources.mig else "gpu_memory",
+                f"asks for MIG slices, on which {workers.max} workers cannot train together: NCCL does not "
+                "run on them. Write `gpu: 1` instead, or `workers: 1`, or `kind: inference`.",
+            )
+        return resources
+
+    @field_validator("checkpoint")
+    @classmethod
+    def _load_only_for_inference(cls, checkpoint: CheckpointSpec, info: ValidationInfo) -> CheckpointSpec:
+        if checkpoint.load and info.data.get("kind") == "training":
+            raise InvalidKey("load", "is for `kind: inference`. To train on from a checkpoint, use `resume`.")
+        if checkpoint.resume and (checkpoint.load or info.data.get("service")):
+            raise InvalidKey("resume", "continues a run. To give this job a model, use `load` alone.")
+        return checkpoint
 
     @field_validator("name")
     @classmethod
@@ -187,7 +263,12 @@ class JobSpec(Section):
 
     @field_validator("run", mode="before")
     @classmethod
-    def _read_run(cls, given: object) -> str | list[str]:
+    def _read_run(cls, given: object, info: ValidationInfo) -> str | list[str]:
+        # A service that is missing here has failed its own checks.
+        if given == "" and info.data.get("service", True):
+            return ""
+        if info.data.get("service"):
+            raise ValueError("is a command, and `service` a class to serve. Keep one of the two.")
         run: str | list[str]
         if isinstance(given, str):
             run = given.strip()
@@ -208,7 +289,7 @@ class JobSpec(Section):
     @field_validator("workers", mode="before")
     @classmethod
     def _count_workers(cls, given: object, info: ValidationInfo) -> object:
-        torchrun = parse_command(info.data["run"]).torchrun if "run" in info.data else None
+        torchrun = parse_command(info.data["run"]).torchrun if info.data.get("run") else None
         if given is not None or torchrun is None:
             return 1 if given is None else given
         if torchrun.workers is None:
@@ -221,7 +302,7 @@ class JobSpec(Section):
     @field_validator("workers")
     @classmethod
     def _agree_with_torchrun(cls, workers: Workers, info: ValidationInfo) -> Workers:
-        command = parse_command(info.data["run"]) if "run" in info.data else None
+        command = parse_command(info.data["run"]) if info.data.get("run") else None
         if (
             command
             and command.torchrun
@@ -250,7 +331,7 @@ class JobSpec(Section):
     @field_validator("env", mode="before")
     @classmethod
     def _read_env(cls, given: object, info: ValidationInfo) -> dict[str, str]:
-        return parse_env(given) | (parse_command(info.data["run"]).env if "run" in info.data else {})
+        return parse_env(given) | (parse_command(info.data["run"]).env if info.data.get("run") else {})
 
     @field_validator("pip", mode="before")
     @classmethod

@@ -58,12 +58,15 @@ def unreadable(error: OSError) -> SpecError:
 
 
 def _output_folders(spec: JobSpec) -> dict[str, str]:
+    home = os.path.expanduser(os.environ.get("PLATFORM_HOME") or "~/.outlast")
     folders = {
-        os.path.expanduser(os.environ.get("PLATFORM_HOME") or "~/.outlast"): "it is PLATFORM_HOME",
+        os.path.abspath(home): "it is PLATFORM_HOME",
         spec.checkpoint.path: "it is the checkpoint folder",
         spec.checkpoint.resume: "it is the checkpoint to resume from",
+        spec.checkpoint.load: "it is the checkpoint to load",
     }
-    return {os.path.realpath(path): why for path, why in folders.items() if path and path != "latest"}
+    # `latest` and the name of a job are no paths.
+    return {os.path.realpath(path): why for path, why in folders.items() if path and os.path.isabs(path)}
 
 
 def _walk(selection: Selection, output_folders: dict[str, str]) -> Iterator[Entry]:

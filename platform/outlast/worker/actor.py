@@ -12,6 +12,7 @@ import ray
 from outlast import contract
 from outlast.background import Background
 from outlast.health import bind_to_gpus
+from outlast.inference.mig import tenancy
 from outlast.launch import Process, Template
 from outlast.trainer.messages import Message
 from outlast.worker import workspace
@@ -48,6 +49,9 @@ class Worker:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         # The keeper uploads with the job's credentials too.
         os.environ.update(setup.env)
+        if setup.slice:
+            self._tenancy = await tenancy.hold(setup.slice)
+            os.environ["CUDA_VISIBLE_DEVICES"] = setup.slice
         # Gloo would go by the host's name, which on many systems stands for a loopback address.
         if interface := interface_with(self._host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

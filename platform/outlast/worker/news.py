@@ -22,6 +22,8 @@ class Setup:
     argv: list[str]
     env: dict[str, str]
     keeper_token: str
+    slice: str = ""
+    """The UUID of this slot's MIG slice."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,175 @@
+"""The user's class: loading it, and turning requests into its arguments and its results into answers."""
+
+import asyncio
+import importlib
+import inspect
+import os
+import sys
+import time
+import traceback
+import typing
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from inspect import iscoroutinefunction
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+from pydantic import BaseModel, ValidationError
+
+from outlast.failures import ApplicationError, RankExit, capture, judge
+from outlast.failures.verdicts import HARDWARE_KINDS
+from outlast.inference.errors import BadRequest
+from outlast.inference.serving.messages import Answer, Gauge
+from outlast.spec.service import ServiceSpec
+
+_JSON_TYPES = (b"", b"application/json", b"application/x-www-form-urlencoded")
+"""curl calls whatever it is given a form."""
+_SPOILS_THE_PROCESS = {*HARDWARE_KINDS, "device_assert", "illegal_memory_access", "gpu_error"}
+"""After these, every CUDA call fails."""
+
+
+class Model:
+    """Plain methods, the constructor included, all run on one thread, as they would in a script."""
+
+    def __init__(self, spec: ServiceSpec, gauge: Gauge, on_spoiled: Callable[[BaseException], None]) -> None:
+        self._spec, self._gauge, self._on_spoiled = spec, gauge, on_spoiled
+        self._thread = ThreadPoolExecutor(1, "model")
+
+    async def load(self) -> None:
+        self._instance = await asyncio.wrap_future(self._thread.submit(self._construct))
+        self._call = self._instance.__call__
+        self.is_async, self._schema = iscoroutinefunction(self._call), _request_schema(self._call)
+
+    def _construct(self) -> Any:
+        module, _, name = self._spec.class_.rpartition(":")
+        if module.endswith(".py"):
+            sys.path.insert(0, os.path.dirname(os.path.abspath(module)))
+            module = Path(module).stem
+        served = getattr(importlib.import_module(module), name)
+        if not inspect.isclass(served) or "__call__" not in dir(served):
+            raise ApplicationError(
+                f"{self._spec.class_} must be a plain class with a method __call__(self, request), "
+                "and without Ray's decorators."
+            )
+        if inspect.isgeneratorfunction(served.__call__) or inspect.isasyncgenfunction(served.__call__):
+            raise ApplicationError(f"{name}.__call__ yields, but must return its whole answer.")
+        return served()
+
+    async def check_health(self) -> None:
+        if not (check := getattr(self._instance, "check_health", None)):
+            return
+        try:
+            # A plain method waits its turn behind the requests, and the host times it once it runs.
+            async with asyncio.timeout(self._spec.request_timeout if iscoroutinefunction(check) else None):
+                is_healthy = await self._run(check, 0)
+        except TimeoutError as error:
+            raise RuntimeError("check_health did not answer in time") from error
+        if is_healthy is False:
+            raise RuntimeError("check_health returned False")
+
+    def decode(self, content_type: bytes, body: bytes) -> Any:
+        kind = content_type.partition(b";")[0].strip().lower()
+        try:
+            if self._schema:
+                return self._schema.model_validate_json(body or b"{}")
+            if kind in _JSON_TYPES or kind.endswith(b"+json"):
+                return pydantic_core.from_json(body) if body else None
+            return body.decode() if kind.startswith(b"text/") else body
+        except ValidationError as error:
+            problems = (": ".join(map(str, [*each["loc"], each["msg"]])) for each in error.errors()[:10])
+            raise BadRequest("; ".join(problems)) from None
+        except UnicodeDecodeError:
+            raise BadRequest("The body is not UTF-8.") from None
+        except ValueError as error:
+            raise BadRequest(
+                f"The body is not JSON ({error}), and no Content-Type says what it is."
+            ) from None
+
+    async def answer(self, numbered: tuple[int, Any]) -> Answer:
+        number, request = numbered
+        try:
+            return _encode(await self._run(self._call, number, request))
+        except (Exception, SystemExit) as error:
+            return self._refusal(error)
+
+    async def answer_batch(self, numbered: list[tuple[int, Any]]) -> list[Answer]:
+        numbers, requests = zip(*numbered, strict=True)
+        try:
+            results = await self._run(self._call, max(numbers), list(requests))
+            if isinstance(results, str | bytes | dict) or len(results) != len(requests):
+                raise TypeError("With `batch`, __call__ takes a list, and returns a list of the same length.")
+            return [self._refusal(each) if isinstance(each, Exception) else _encode(each) for each in results]
+        except (Exception, SystemExit) as error:
+            if len(numbered) == 1 or _spoils_the_process(error):
+                return [self._refusal(error)] * len(numbered)
+        # One caller's request must not fail another's. Halves also get round a batch that ran out of memory.
+        half = len(numbered) // 2
+        return await self.answer_batch(numbered[:half]) + await self.answer_batch(numbered[half:])
+
+    async def _run(self, method: Any, number: int, *arguments: Any) -> Any:
+        gauge = self._gauge
+
+        def run_plainly() -> Any:
+            gauge.begun, gauge.busy_since = max(gauge.begun, number), time.monotonic()
+            try:
+                return method(*arguments)
+            except StopIteration as error:  # A future cannot carry it, and would never end.
+                raise RuntimeError("StopIteration was raised") from error
+            finally:
+                gauge.busy_since = 0.0
+
+        if iscoroutinefunction(method):
+            gauge.begun = max(gauge.begun, number)
+            return await method(*arguments)
+        return await asyncio.wrap_future(self._thread.submit(run_plainly))
+
+    def _refusal(self, error: BaseException) -> Answer:
+        if isinstance(error, BadRequest):
+            return Answer.error(400, str(error).encode(errors="replace").decode())
+        if _spoils_the_process(error):
+            self._on_spoiled(error)
+        else:
+            traceback.print_exception(without_own_frames(error))
+        # The message could give away a secret, or another caller's request.
+        return Answer.error(500, f"The model raised {type(error).__name__}. The service's log has more.")
+
+
+def without_own_frames(error: BaseException) -> BaseException:
+    """Its traceback from the first frame of the user's code on."""
+    entry = error.__traceback__
+    plumbing = (os.path.dirname(__file__), os.path.dirname(os.__file__) + "/concurrent", "<frozen ")
+    while entry and entry.tb_frame.f_code.co_filename.startswith((*plumbing, importlib.__file__)):
+        entry = entry.tb_next
+    return error.with_traceback(entry)
+
+
+def _spoils_the_process(error: BaseException) -> bool:
+    if isinstance(error, BadRequest):
+        return False
+    verdict = judge([RankExit(None, "", 0.0, None, capture(error), "")]).verdict
+    return verdict.kind in _SPOILS_THE_PROCESS or verdict.kind == "declared_infrastructure"
+
+
+def _request_schema(method: Any) -> type[BaseModel] | None:
+    """The pydantic model that `__call__` says it takes, alone or in a list."""
+    with suppress(NameError):  # An annotation that only a type checker can resolve.
+        hints = typing.get_type_hints(method)
+        hint = hints.get(next(iter(inspect.signature(method).parameters), ""))
+        for part in (hint, *typing.get_args(hint)[:1]):
+            if inspect.isclass(part) and issubclass(part, BaseModel):
+                return part
+    return None
+
+
+def _encode(result: Any) -> Answer:
+    if isinstance(result, bytes):
+        return Answer(200, result, b"application/octet-stream")
+    return Answer(200, pydantic_core.to_json(result, inf_nan_mode="null", fallback=_as_list))
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"__call__ returned a {type(value).__name__}, which has no form in JSON.")
+    return value.tolist()
