@@ -87,6 +87,9 @@ def test_a_rollback_past_the_recent_steps_loses_no_spike_that_counts(job):
     assert trace.buckets[-1].last == 1003
     assert [rollback[1:] for rollback in trace.rollbacks] == [(4999, 1002)]
 
+    job.report({1: 1.0, 2: 1.0})
+    assert [bucket.last for bucket in job.read().buckets] == [1, 2]
+
 
 def test_a_diverging_run_stays_readable(job, monkeypatch):
     monkeypatch.setattr(module, "MOST_BUCKETS", 1)

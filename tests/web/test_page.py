@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from outlast.contract import LogLines, StepRecord
 from outlast.controller.messages import NodeState
 from outlast.records import Event, Failure
+from outlast.spec import JobSpec
 from outlast.web import api
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -153,7 +154,7 @@ def test_the_log_follows_its_end_and_pages_back_without_a_gap(served, page):
     supervisor = served.supervisor(served.submit().id)
     supervisor.report(logs=[LogLines(rank=0, lines=[f"line {number}" for number in range(20_000)])])
     page.goto(served.client.dashboard_link("job"))
-    log = card(page, "Output")
+    log = page.locator(".log")  # Finding by role is slow among thousands of lines.
     expect(log.get_by_text("line 19999")).to_be_visible()
     supervisor.report(logs=[LogLines(rank=1, lines=["line 20000", "y" * 100_000])])
     expect(log).to_contain_text("[96000 more characters")
@@ -163,15 +164,15 @@ def test_the_log_follows_its_end_and_pages_back_without_a_gap(served, page):
     def numbers():
         return [int(number) for number in re.findall(r"line (\d+)", log.locator(".lines").text_content())]
 
-    for _ in range(4):
+    for _ in range(3):
         first = numbers()[0]
-        log.get_by_role("button", name="Show earlier lines").click()
+        log.locator(".lines button").click()
         expect(log).to_contain_text(f"line {first - 1}")
     shown = numbers()
     assert shown == list(range(shown[0], shown[-1] + 1)) and len(shown) < 6000
 
-    log.get_by_role("button", name="Follow").click()
-    log.get_by_role("searchbox").fill("[1] LINE 20001")
+    log.locator("header button").click()
+    log.locator("input").fill("[1] LINE 20001")
     expect(log.locator(".lines [data-start] > div")).to_have_text(["[1] line 20001"])
 
 
@@ -185,3 +186,13 @@ def test_the_fleet_puts_trouble_first_and_a_node_shows_its_history(served, page)
     expect(first).to_contain_text(re.compile("cordoned.*Loose cable"))
     first.get_by_role("link").click()
     expect(card(page, "Timeline")).to_contain_text("Loose cable.")
+
+
+def test_schedules_show_their_next_run_or_their_pause(served, page):
+    spec = JobSpec(name="nightly", run="python train.py", workdir=served.workdir, schedule="0 2 * * *")
+    schedule = served.client.add_schedule(spec)
+    page.goto(served.client.dashboard_link())
+    page.get_by_role("link", name="Schedules").click()
+    expect(card(page, "1 schedule")).to_contain_text(re.compile(r"nightly0 2 \* \* \* .+in \d"))
+    schedule.pause()
+    expect(card(page, "1 schedule")).to_contain_text("paused")

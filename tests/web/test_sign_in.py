@@ -24,7 +24,8 @@ def opened_by(served, credential):
 def test_a_session_only_reads_and_outlasts_the_controller(served):
     session = served.http.post("/api/sessions").json()
     served.restart()
-    assert opened_by(served, session) - {"GET /api/schedules"} == {
+    assert opened_by(served, session) == {
+        "GET /api/schedules",
         "GET /api/jobs/{job}/updates",
         "GET /api/nodes",
         "GET /api/nodes/{node}",

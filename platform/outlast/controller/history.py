@@ -151,6 +151,8 @@ class Trace(BaseModel):
                     _append(buckets, Bucket.of(step), self.width)
             else:  # It cannot be taken apart. Better a few undone steps too many than a spike too few.
                 buckets.append(cut._replace(last=redone.step - 1))
+        if not buckets:
+            self.width = 1
 
     def _resize(self, time: float, workers: int) -> None:
         since, before = self.sizes[-1] if self.sizes else (time, 0)

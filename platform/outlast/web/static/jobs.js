@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { NOTHING, count, duration, integer, number, plain, words } from "./format.js";
+import { NOTHING, count, integer, number, plain, words } from "./format.js";
 import { goodput, wanted, whyItWaits } from "./job.js";
 import { card, empty, jobLink, meter, pager, pill, searchBox, table, tile, when } from "./parts.js";
 
@@ -37,7 +37,7 @@ function columns(now) {
       ...first,
       ["Workers", "wide", (job) => [integer(job.world_size), h("span.dim", ` · wants ${wanted(job)}`)]],
       ...figures,
-      ["Running for", "n wide", (job) => duration(Math.round(now - (job.started_at ?? now)))],
+      ["Started", "n wide", (job) => when(job.started_at ?? now, now)],
     ],
     waiting: [
       ...first,
