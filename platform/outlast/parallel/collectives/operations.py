@@ -197,7 +197,7 @@ def _splits(role: str, tensor: Tensor, given: Sequence[int] | None, size: int) -
 
 def _reduction(operation: Operation, op: Any, dtype: torch.dtype, result: Tensor, size: int) -> Any:
     """Refuses here what a backend would refuse only after the other ranks had started."""
-    name = _REDUCTIONS.get(op.op if type(op) is dist.ReduceOp else op)
+    name = _REDUCTIONS.get(getattr(op, "op", op))
     if name is None:
         raise ValueError(f"op must be one of torch.distributed.ReduceOp.{', '.join(_FOLDS)}, not {op!r}")
     if name.startswith("B"):

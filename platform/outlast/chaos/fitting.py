@@ -1,0 +1,91 @@
+"""A spec made safe to run again and again, and small enough for this machine."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from outlast.chaos import traces
+from outlast.client import NodeStatus, Refused
+from outlast.spec import JobSpec, pack_workdir, unpack_workdir
+
+_USUAL_WORKERS = 3
+_MOST_WORKERS_UNASKED = 8
+_RETRIES = 100
+
+
+def workers_for(spec: JobSpec) -> int:
+    usual = max(_USUAL_WORKERS, 2 * spec.tensor_parallel if spec.tensor_parallel > 1 else 0)
+    if spec.workers.min > _MOST_WORKERS_UNASKED:
+        return max(spec.tensor_parallel, min(usual + 1, _MOST_WORKERS_UNASKED))
+    return max(spec.workers.min, spec.tensor_parallel, min(spec.workers.max, usual, _MOST_WORKERS_UNASKED))
+
+
+def cpus_for(spec: JobSpec, workers: int) -> int:
+    return max(1, min(int(spec.resources.cpu), len(os.sched_getaffinity(0)) // workers))
+
+
+def refuse_real_storage(spec: JobSpec, arguments: Sequence[str]) -> None:
+    if (path := spec.checkpoint.path) and any(
+        f"{path}/" in f"{word}/" for word in (*spec.argv, *arguments, *spec.env.values())
+    ):
+        raise Refused(
+            f"`run` or `env` names the real checkpoint path, {path}, so these runs could overwrite what is "
+            "there. Have the script take its path from OUTLAST_CHECKPOINT_PATH."
+        )
+
+
+def copy_code(spec: JobSpec, destination: Path) -> None:
+    """So that an edit made meanwhile does not come between the runs."""
+    pack_workdir(spec, archive := io.BytesIO())
+    destination.mkdir()
+    unpack_workdir(archive.getvalue(), destination)
+
+
+def fit(
+    spec: JobSpec,
+    arguments: Sequence[str],
+    *,
+    workers: int,
+    cpus: int,
+    nodes: Sequence[NodeStatus],
+    code: Path,
+    checkpoints: Path,
+) -> tuple[JobSpec, list[str]]:
+    """The spec to run, and what its owner should know of the changes."""
+    notices = []
+    gpus = 1 if spec.resources.gpu == "auto" else spec.resources.gpu
+    if gpus and (room := sum(node.gpus >= gpus for node in nodes)):
+        workers = min(workers, room)
+    else:
+        if gpus and spec.resources.gpu != "auto":
+            notices.append(f"No node here has {gpus} GPU{'s' * (gpus > 1)}, so the job runs on CPUs.")
+        gpus = 0
+    if workers < spec.tensor_parallel:
+        raise Refused(f"`tensor_parallel` is {spec.tensor_parallel}, but there are only {workers} workers.")
+    if workers != spec.workers.max:
+        notices.append(f"The job runs with {workers} workers, not {spec.workers.max}. --workers sets that.")
+    resume = spec.checkpoint.resume
+    if resume == "latest":
+        notices.append("The runs start afresh, although `checkpoint.resume` is latest.")
+    changes = {
+        "run": [*spec.argv, *arguments],
+        "workdir": code,
+        "workers": {"min": min(spec.workers.min, workers), "max": workers},
+        "spares": min(spec.spares, 1),
+        "resources": {"cpu": cpus, "gpu": gpus},
+        "env": spec.env | ({"PYTHONPATH": traces.search_path(spec.env)} if "PYTHONPATH" in spec.env else {}),
+        "checkpoint": spec.checkpoint.model_dump(exclude_none=True)
+        | {"path": checkpoints, "resume": None if resume == "latest" else resume},
+        # A week's faults come within minutes here, which the usual patience would hold against the job.
+        "retry": {"max": spec.retry.max and max(spec.retry.max, _RETRIES), "backoff": 0},
+        "priority": 0,
+    }
+    # Only keys known to act on nothing outside are carried over: no schedule, no webhook.
+    kept = spec.model_dump(include={"name", "tensor_parallel", "pip", "hang_timeout"})
+    return JobSpec.model_validate(kept | changes), notices
+
+
+def changed(spec: JobSpec, **changes: Any) -> JobSpec:
+    return JobSpec.model_validate(spec.model_dump() | changes)
