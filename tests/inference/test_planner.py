@@ -69,7 +69,7 @@ def test_a_plan_for_a_thousand_slices_wastes_no_gpu_that_merging_two_would_save(
 
 
 def run_plan(*words):
-    return CliRunner().invoke(app, ["plan", *words] if len(app.registered_commands) > 1 else words)
+    return CliRunner().invoke(app, ["plan", *words])
 
 
 def gpus_of(*words):

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outlast.cli.output import AsJson, count, dim, print_json, say
+from outlast.cli.output import AsJson, count, dim, print_json, safe, say, table
+from outlast.client import Client
 
 if TYPE_CHECKING:
+    from outlast.inference.mig.inventory import Gpu, NodeSlices
     from outlast.inference.mig.planner import Layout
     from outlast.inference.mig.profiles import Model, Profile
 
@@ -17,6 +19,44 @@ app = typer.Typer(help="Show and plan MIG slices.", no_args_is_help=True, rich_m
 
 _MOST_SLICES = 100_000
 _CELLS, _CELL_WIDTH = 8, 11
+
+
+@app.command("list")
+def list_slices(as_json: AsJson = False) -> None:
+    """Draw each GPU's slices: the cluster's, or with none running this machine's."""
+    if (nodes := Client().slices()) is None:
+        import asyncio
+        import socket
+
+        from outlast.inference.mig.inventory import NodeSlices
+        from outlast.inference.mig.slicer import ask_driver
+
+        nodes = [NodeSlices("", socket.gethostname(), asyncio.run(ask_driver(None)), {})]
+    if as_json:
+        print_json(nodes)
+        return
+    for node in nodes:
+        if node.inventory.problem:
+            say(f"{safe(node.name)}: {safe(node.inventory.problem)}")
+        for gpu in node.inventory.gpus:
+            say(_gpu(node, gpu))
+    if not any(node.inventory.gpus for node in nodes):
+        say("No GPU was found. To plan without one: platform mig plan --gpu H100-80GB 1g.10gb:7")
+
+
+def _gpu(node: "NodeSlices", gpu: "Gpu") -> str:
+    state = "sliced" if gpu.is_sliced else "whole" if gpu.is_capable else "no MIG"
+    notes = [gpu.name, state, "in use" * gpu.busy, "may be partitioned" * gpu.is_marked, gpu.problem]
+    lines = [f"{safe(node.name)}, GPU {gpu.index}: {safe(', '.join(filter(None, notes)))}"]
+    if gpu.is_sliced and all(piece.start is not None for piece in gpu.slices):
+        cells = max((max(each.starts) + each.size for each in gpu.profiles), default=_CELLS)
+        lines.append(f"  {_draw(((safe(s.profile), s.start or 0, s.size) for s in gpu.slices), cells)}")
+    users = (node.jobs.get(each.uuid) or ("in use" if each.busy else "free") for each in gpu.slices)
+    rows = [
+        [safe(piece.profile), safe(piece.uuid), user if piece.uuid else "half made"]
+        for piece, user in zip(gpu.slices, users, strict=True)
+    ]
+    return "\n".join([*lines, table(rows, "  ")]).rstrip()
 
 
 @app.command()
@@ -120,10 +160,10 @@ def _mig_parted(layouts: Sequence["Layout"], gpus_per_node: int) -> str:
     return yaml.safe_dump({"version": "v1", "mig-configs": configs}, sort_keys=False, default_flow_style=None)
 
 
-def _draw(slices: Iterable[tuple[str, int, int]]) -> str:
+def _draw(slices: Iterable[tuple[str, int, int]], cells: int = _CELLS) -> str:
     """A GPU's memory from left to right, given each slice's name, start and size."""
     parts, at = [], 0
-    for name, start, size in [*sorted(slices, key=lambda each: each[1]), ("", _CELLS, 0)]:
+    for name, start, size in [*sorted(slices, key=lambda each: each[1]), ("", cells, 0)]:
         parts += [dim(".".center(_CELL_WIDTH - 1))] * (start - at)
         if size and start >= at:
             parts.append(name.center(size * _CELL_WIDTH - 1))

@@ -56,6 +56,19 @@ class Inventory:
 
 
 @dataclass(frozen=True)
+class Berth:
+    """A slice that is granted to a job, and may be yet to be made."""
+
+    node: str
+    gpu: str
+    profile: str
+    start: int | None = None
+    """On a marked GPU. The slice's UUID is looked up, since it is new each time that the slice is made."""
+    uuid: str = ""
+    """On any other."""
+
+
+@dataclass(frozen=True)
 class NodeSlices:
     """What `platform mig list` shows of one node."""
 

@@ -70,11 +70,8 @@ class Rota:
     def direct(self, directive: Directive, now: float) -> None:
         self._directive = directive
         for seat in self._in(Phase.STARTING, Phase.SERVING, Phase.DRAINING):
-            node, slice = seat.place
-            if node in directive.lost_nodes:
+            if seat.place.node in directive.lost_nodes:
                 self.fail(seat, verdict_for("node_lost", "the node is gone"), now)
-            elif slice and slice not in directive.slices.get(node, []):
-                self.fail(seat, verdict_for("worker_lost", "its MIG slice is gone"), now)
 
     def serving(self, seat: Seat, loaded_in_s: float, now: float) -> None:
         if seat.phase is Phase.STARTING:
@@ -133,11 +130,10 @@ class Rota:
     def advance(self, now: float) -> None:
         if self.outcome is None and self._directive.cancel:
             self.outcome = JobState.CANCELLED
-        vacancies = self._follow_grant(now)
-        self._let_go(now, successors_due=bool(vacancies) or bool(self._staying(Phase.STARTING)))
-        for place in vacancies:
+        for place in self._follow_grant(now):
             if now >= max(self._not_before, self._shunned_until.get(place.node, 0.0)):
                 self._open(place, now)
+        self._let_go(now)
         if any(self._is_proven(seat, now) for seat in self._in(Phase.SERVING)):
             self._journal.history = self._journal.history.after_progress()
         if self.outcome is None:
@@ -153,8 +149,9 @@ class Rota:
         granted = Counter({} if self.outcome else self._directive.slots)
         seats = self._in(Phase.SERVING, Phase.STARTING)
         for seat in sorted(seats, key=lambda seat: (seat.phase is Phase.STARTING, seat.id)):
-            if granted[seat.place.node] > 0:
-                granted[seat.place.node] -= 1
+            node, slice = seat.place
+            if granted[node] > 0 and (not slice or slice in self._directive.slices.get(node, [])):
+                granted[node] -= 1
                 seat.leaving_since = None
             elif seat.leaving_since is None:
                 seat.leaving_since = now
@@ -166,7 +163,8 @@ class Rota:
             vacancies += [Place(node, uuid) for uuid in free[:wanted]]
         return vacancies
 
-    def _let_go(self, now: float, *, successors_due: bool) -> None:
+    def _let_go(self, now: float) -> None:
+        successors_due = bool(self._staying(Phase.STARTING))
         for seat in self._in(Phase.STARTING, Phase.SERVING):
             if seat.leaving_since is None:
                 continue
