@@ -36,10 +36,12 @@ class Fences:
     def ids(self) -> tuple[str, ...]:
         return tuple(sorted(self._groups))
 
-    def put_up(self, ids: Collection[str], declared: int) -> None:
-        """Ray takes no wish for one GPU, so this takes all that are free, and gives back the others."""
-        if set(ids) - self._groups.keys():
-            self._keep([self._request() for _ in range(declared - len(self._groups))], ids)
+    def put_up(self, ids: Collection[str], declared: int) -> set[str]:
+        """Ray takes no wish for one GPU, so this takes all that are free, and gives back the others.
+
+        Returns the ids of all that were free.
+        """
+        return self._keep([self._request() for _ in range(declared - len(self._groups))], ids)
 
     def take_down_all_but(self, ids: Collection[str]) -> None:
         for id in self._groups.keys() - ids:
@@ -52,12 +54,13 @@ class Fences:
             bundle_label_selector=[{"ray.io/node-id": self._node}],
         )
 
-    def _keep(self, groups: list[PlacementGroup], ids: Collection[str] | None) -> None:
+    def _keep(self, groups: list[PlacementGroup], ids: Collection[str] | None) -> set[str]:
+        free = set()
         try:
             placing = {group.ready(): group for group in groups}
-            placed, _ = ray.wait(list(placing), num_returns=len(placing) or 1, timeout=_PLACING_S)
+            placed = ray.wait(list(placing), num_returns=len(groups), timeout=_PLACING_S)[0] if groups else []
             for group, probe in [(placing[ready], _probe(placing[ready])) for ready in placed]:
-                id = ray.get(probe, timeout=_PROBING_S)
+                free.add(id := ray.get(probe, timeout=_PROBING_S))
                 if ids is None or id in ids:
                     self._groups[id] = group
         except RayError:
@@ -66,6 +69,7 @@ class Fences:
             for group in groups:
                 if group not in self._groups.values():
                     ray.util.remove_placement_group(group)
+        return free
 
 
 def _probe(group: PlacementGroup) -> Any:

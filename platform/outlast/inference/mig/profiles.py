@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 _NAME = re.compile(r"([12347])g\.[1-9]\d{0,2}gb([+-]me(\.all)?|\+gfx)?")
@@ -50,7 +52,7 @@ def parse_profile_name(given: object) -> str:
 def openings(profile: Profile, layout: Sequence[Placement]) -> Iterator[Placement]:
     """Where one more of `profile` can go."""
     if sum(placed.profile == profile for placed in layout) < profile.most:
-        taken = sum(placed.cells for placed in layout)
+        taken = reduce(or_, (placed.cells for placed in layout), 0)
         candidates = (Placement(profile, start) for start in profile.starts)
         yield from (candidate for candidate in candidates if not candidate.cells & taken)
 
