@@ -134,7 +134,8 @@ def measure_tensorboard(python, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [python, "-m", "tensorboard.main", f"--logdir={folder}", "--host=127.0.0.1", f"--port={port}"]
-    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
+    fresh = httpx.Limits(max_keepalive_connections=0)  # As for the controller.
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, limits=fresh)
     route = "/data/plugin/scalars/scalars?run=.&tag=loss"
 
     def whole_curve():

@@ -1,5 +1,6 @@
 """`/metrics`, for Prometheus. Every value is read from the controller's state at the time of the scrape."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,9 @@ routes = APIRouter()
 @routes.get("/metrics", response_class=Response)
 async def metrics(core: Core) -> Response:
     """In Prometheus's text format. The token from `/api/metrics-token` opens this too."""
-    return Response(generate_latest(_Scrape(core, time.time())), media_type=_TEXT_FORMAT)
+    # Writing the text takes most of the time, and needs none of the controller's state.
+    text = await asyncio.to_thread(generate_latest, _Scrape(core, time.time()))
+    return Response(text, media_type=_TEXT_FORMAT)
 
 
 @routes.get("/api/metrics-token")
@@ -43,11 +46,10 @@ async def metrics_token(request: Request) -> str:
 class _Scrape(Collector):
     def __init__(self, core: Controller, now: float) -> None:
         self._core, self._now = core, now
+        self._metrics = [*self._queue(), *self._jobs(), *self._fleet()]
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._queue()
-        yield from self._jobs()
-        yield from self._fleet()
+    def collect(self) -> list[Metric]:
+        return self._metrics
 
     def _queue(self) -> Iterator[Metric]:
         runs = [job.run for job in self._core.jobs.active.values()]
