@@ -179,6 +179,7 @@ function details(job) {
   const nodes = new Set(job.workers.map((worker) => worker.node));
   return facts({
     Submitted: fullTime(job.submitted_at),
+    "Serves at": job.address && h("code", job.address),
     Priority: String(job.priority),
     Placement: nodes.size > 0 && `${count(job.workers.length, "worker")} on ${count(nodes.size, "node")}`,
     Metrics: Object.entries(job.metrics)
