@@ -51,12 +51,11 @@ def test_a_refusal_shows_in_the_jobs_events_without_the_url(served, hook):
 def test_a_quarantine_is_told_once_to_the_operator_and_to_the_jobs_on_the_node(served, hook):
     (served.home.root / "settings.yaml").write_text(f"webhook: {hook.url}/operator\n")
     warden = served.core.warden
+    for _ in "ab":
+        served.submit(webhook=hook.url)
     for name, node in served.nodes.items():
         served.act(lambda name=name, node=node: warden.meet(node, name))
         warden.records[name].has_met(name)
-    served.act()
-    for _ in "ab":
-        served.submit(webhook=hook.url)
     signal = Signal(
         name="xid 79", kind="gpu_lost", remedy=Remedy.DRAIN, evidence="Off the bus.", certain=True
     )
