@@ -21,11 +21,9 @@ _PREEMPTED_S = 1
 
 
 def _victim(target: Target) -> WorkerInfo:
-    # One draw whatever the size, so that a seed's later choices do not depend on timing.
-    draw, workers = target.rng.random(), target.status.workers
-    if not workers:
+    if not (workers := target.status.workers):
         raise Missed
-    return workers[int(draw * len(workers))]
+    return workers[next(target.victims) % len(workers)]
 
 
 def _until_noticed(target: Target, worker: WorkerInfo, restarts: int) -> None:
@@ -89,7 +87,8 @@ def lose_node(target: Target) -> Iterator[str]:
 
 
 def preempt(target: Target) -> Iterator[str]:
-    sandbox, spec, leader = target.sandbox, target.spec, _victim(target)
+    sandbox, spec = target.sandbox, target.spec
+    target.until(lambda: sandbox.is_whole and target.status.workers, "get its nodes back")
     (empty := sandbox.folder / "empty").mkdir(exist_ok=True)
     intruder = sandbox.client.submit(
         JobSpec.model_validate(
@@ -105,7 +104,7 @@ def preempt(target: Target) -> Iterator[str]:
     )
     try:
         target.until(
-            lambda: target.is_without(leader.pid) and not target.status.workers,
+            lambda: not (target.status.workers or target.status.state.is_final),
             "give way to a more urgent job",
         )
         yield f"a job of higher priority took every node for {_PREEMPTED_S} s"

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from outlast.chaos import traces
-from outlast.client import NodeStatus, Refused
+from outlast.chaos.sandbox import Sandbox
+from outlast.client import Refused
 from outlast.spec import JobSpec, pack_workdir, unpack_workdir
 
 _USUAL_WORKERS = 3
@@ -36,27 +37,19 @@ def refuse_real_storage(spec: JobSpec, arguments: Sequence[str]) -> None:
         )
 
 
-def copy_code(spec: JobSpec, destination: Path) -> None:
+def with_code_copied(spec: JobSpec, destination: Path) -> JobSpec:
     """So that an edit made meanwhile does not come between the runs."""
     pack_workdir(spec, archive := io.BytesIO())
     destination.mkdir()
     unpack_workdir(archive.getvalue(), destination)
+    return changed(spec, workdir=destination)
 
 
-def fit(
-    spec: JobSpec,
-    arguments: Sequence[str],
-    *,
-    workers: int,
-    cpus: int,
-    nodes: Sequence[NodeStatus],
-    code: Path,
-    checkpoints: Path,
-) -> tuple[JobSpec, list[str]]:
+def fit(spec: JobSpec, arguments: Sequence[str], sandbox: Sandbox, workers: int) -> tuple[JobSpec, list[str]]:
     """The spec to run, and what its owner should know of the changes."""
     notices = []
     gpus = 1 if spec.resources.gpu == "auto" else spec.resources.gpu
-    if gpus and (room := sum(node.gpus >= gpus for node in nodes)):
+    if gpus and (room := sum(node.gpus >= gpus for node in sandbox.nodes())):
         workers = min(workers, room)
     else:
         if gpus and spec.resources.gpu != "auto":
@@ -71,19 +64,18 @@ def fit(
         notices.append("The runs start afresh, although `checkpoint.resume` is latest.")
     changes = {
         "run": [*spec.argv, *arguments],
-        "workdir": code,
         "workers": {"min": min(spec.workers.min, workers), "max": workers},
         "spares": min(spec.spares, 1),
-        "resources": {"cpu": cpus, "gpu": gpus},
+        "resources": {"cpu": sandbox.cpus, "gpu": gpus},
         "env": spec.env | ({"PYTHONPATH": traces.search_path(spec.env)} if "PYTHONPATH" in spec.env else {}),
         "checkpoint": spec.checkpoint.model_dump(exclude_none=True)
-        | {"path": checkpoints, "resume": None if resume == "latest" else resume},
+        | {"path": sandbox.checkpoints, "resume": None if resume == "latest" else resume},
         # A week's faults come within minutes here, which the usual patience would hold against the job.
         "retry": {"max": spec.retry.max and max(spec.retry.max, _RETRIES), "backoff": 0},
         "priority": 0,
     }
     # Only keys known to act on nothing outside are carried over: no schedule, no webhook.
-    kept = spec.model_dump(include={"name", "tensor_parallel", "pip", "hang_timeout"})
+    kept = spec.model_dump(include={"name", "workdir", "tensor_parallel", "pip", "hang_timeout"})
     return JobSpec.model_validate(kept | changes), notices
 
 

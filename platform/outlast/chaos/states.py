@@ -47,7 +47,7 @@ class Distance(NamedTuple):
 
 
 def final_state(target: Target) -> State:
-    """The loop's last checkpoint. For other scripts, their optimizers' parameters and what they saved last."""
+    """The loop's last checkpoint. For a script, its optimizers' parameters and what it saved last."""
     folder = Path(target.status.checkpoint_path)
     if target.is_loop:
         return _of_checkpoint(folder)

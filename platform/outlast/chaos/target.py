@@ -1,8 +1,7 @@
 """One job in the sandbox, watched closely enough to time faults and to see what they cost."""
 
-import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import psutil
@@ -31,8 +30,10 @@ class Missed(Exception):
 
 
 class Target:
-    def __init__(self, sandbox: Sandbox, spec: JobSpec, rng: random.Random, patience_s: float) -> None:
-        self.sandbox, self.spec, self.rng, self.patience_s = sandbox, spec, rng, patience_s
+    """`victims` names the rank for each fault in turn, modulo the world size."""
+
+    def __init__(self, sandbox: Sandbox, spec: JobSpec, victims: Iterator[int], patience_s: float) -> None:
+        self.sandbox, self.spec, self.victims, self.patience_s = sandbox, spec, victims, patience_s
         self.job = sandbox.client.submit(spec)
         self.traces = Traces(sandbox.folder, self.job.id)
         self.status = self.job.status()
@@ -91,7 +92,7 @@ class Target:
             if time.monotonic() > deadline:
                 reason = f" {self.status.reason}" if self.status.reason else ""
                 raise Stalled(
-                    f"After {self.patience_s:.0f} s it had yet to {what}, and was {self.status.state}.{reason}"
+                    f"After {self.patience_s:.0f} s it had yet to {what}. It was {self.status.state}.{reason}"
                 )
             time.sleep(_POLL_S)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING
 
 from outlast.chaos import fitting, traces
@@ -20,6 +21,9 @@ from outlast.spec import JobSpec
 
 if TYPE_CHECKING:
     from outlast.chaos.states import Distance, State
+
+Tell = Callable[[str | Strike | Run], None]
+"""Hears of each stage, fault and run as it ends."""
 
 _FIRST_FAULT_AT, _LAST_FAULT_AT = 0.08, 0.85
 """As shares of the job's work."""
@@ -41,33 +45,26 @@ class Options:
     keep: bool = False
 
 
-def run_trial(
-    spec: JobSpec, options: Options, tell: Callable[[str | Strike | Run], None] = lambda _: None
-) -> Report:
-    """`tell` hears of each stage, fault and run as it ends. Call this from the main thread."""
+def run_trial(spec: JobSpec, options: Options, tell: Tell = lambda _: None) -> Report:
+    """Call this from the main thread."""
     fitting.refuse_real_storage(spec, options.arguments)
     workers = options.workers or fitting.workers_for(spec)
-    cpus = fitting.cpus_for(spec, workers)
     # The node to spare stands for a cluster's free capacity.
-    with Sandbox(workers + 1, cpus, keep=options.keep) as sandbox:
-        fitting.copy_code(spec, code := sandbox.folder / "code")
+    with Sandbox(workers + 1, fitting.cpus_for(spec, workers), keep=options.keep) as sandbox:
+        spec = fitting.with_code_copied(spec, sandbox.folder / "code")
         tell(f"Starting a cluster of {sandbox.size} nodes in {sandbox.folder}.")
         sandbox.start()
-        spec, notices = fitting.fit(
-            spec,
-            options.arguments,
-            workers=workers,
-            cpus=cpus,
-            nodes=sandbox.nodes(),
-            code=code,
-            checkpoints=sandbox.checkpoints,
-        )
-        report = Report(name=spec.name, seed=options.seed, workers=spec.workers.max)
-        report.folder = str(sandbox.folder) if options.keep else None
-        trial = _Trial(sandbox, spec, options, report, tell)
-        for notice in notices:
-            trial.notice(notice)
-        trial.run()
+        return run_trial_in(sandbox, spec, options, tell)
+
+
+def run_trial_in(sandbox: Sandbox, spec: JobSpec, options: Options, tell: Tell = lambda _: None) -> Report:
+    spec, notices = fitting.fit(spec, options.arguments, sandbox, workers=options.workers or sandbox.size - 1)
+    report = Report(name=spec.name, seed=options.seed, workers=spec.workers.max)
+    report.folder = str(sandbox.folder) if options.keep else None
+    trial = _Trial(sandbox, spec, options, report, tell)
+    for notice in notices:
+        trial.notice(notice)
+    trial.run()
     return _summed_up(report)
 
 
@@ -84,16 +81,10 @@ def _summed_up(report: Report) -> Report:
 
 
 class _Trial:
-    def __init__(
-        self,
-        sandbox: Sandbox,
-        spec: JobSpec,
-        options: Options,
-        report: Report,
-        tell: Callable[[str | Strike | Run], None],
-    ) -> None:
+    def __init__(self, sandbox: Sandbox, spec: JobSpec, options: Options, report: Report, tell: Tell) -> None:
         self._sandbox, self._options, self._report, self._tell = sandbox, options, report, tell
         self._spec, self._rng = spec, random.Random(options.seed)
+        self._victims = count(self._rng.randrange(spec.workers.max))
         self._fixed = fitting.changed(spec, workers=spec.workers.max)
         self._patience_s = options.time_limit_s
 
@@ -139,7 +130,7 @@ class _Trial:
     def _submit(self, spec: JobSpec) -> Target:
         while not self._sandbox.is_whole:
             time.sleep(0.05)
-        return Target(self._sandbox, spec, self._rng, self._patience_s)
+        return Target(self._sandbox, spec, self._victims, self._patience_s)
 
     def _run_undisturbed(self) -> Target:
         target, limit_s = self._submit(self._fixed), self._patience_s
