@@ -23,7 +23,7 @@ export function patch(parent, children) {
   for (const node of [...parent.childNodes]) {
     const key = drawn.get(node)?.props.key;
     if (key === undefined) others.push(node);
-    else if (keys.has(key)) keyed.set(key, node);
+    else if (keys.has(key) && !keyed.has(key)) keyed.set(key, node);
     else node.remove();
   }
   const nodes = children.map((child) => {

@@ -4,14 +4,14 @@ import { h } from "./dom.js";
 import { clock, fullTime, integer, plain, relative, shortNode, words } from "./format.js";
 
 const TONES = {
-  good: ["RUNNING", "HEALTHY", "pass", "recovered", "succeeded", "straggler_recovered"],
+  good: ["RUNNING", "HEALTHY", "pass", "passed", "recovered", "succeeded", "straggler_recovered"],
   done: ["SUCCEEDED"],
   bad: ["FAILED", "LOST", "QUARANTINED", "fail", "application", "failure", "failed", "supervisor_lost"],
   warn: ["RECOVERING", "WAITING_TO_RETRY", "CORDONED", "DRAINING", "warn", "infrastructure", "ambiguous"],
   busy: ["STARTING", "CHECKING", "started", "resized"],
 };
 TONES.warn.push("straggler", "slot_lost", "checkpoint_failed", "checkpoint_warning", "waiting", "preempted");
-TONES.warn.push("yielded", "timed_out", "webhook_failed", "PAUSED");
+TONES.warn.push("yielded", "timed_out", "webhook_failed", "signal", "PAUSED");
 
 export const tone = (name) => Object.keys(TONES).find((each) => TONES[each].includes(name)) ?? "quiet";
 export const pill = (name) => h("span.pill", { class: tone(name) }, words(name));
