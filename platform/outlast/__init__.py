@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from outlast import parallel
     from outlast.client import Client
     from outlast.failures import ApplicationError, InfrastructureError
+    from outlast.inference.errors import BadRequest
+    from outlast.inference.weights import load_checkpoint
     from outlast.spec import JobSpec, SpecError
     from outlast.training import Run, Step, init
 
 __all__ = [
     "ApplicationError",
+    "BadRequest",
     "Client",
     "InfrastructureError",
     "JobSpec",
@@ -23,11 +26,13 @@ __all__ = [
     "SpecError",
     "Step",
     "init",
+    "load_checkpoint",
     "parallel",
 ]
 
 _HOMES = {
     "ApplicationError": "failures",
+    "BadRequest": "inference.errors",
     "Client": "client",
     "InfrastructureError": "failures",
     "JobSpec": "spec",
@@ -35,6 +40,7 @@ _HOMES = {
     "SpecError": "spec",
     "Step": "training",
     "init": "training",
+    "load_checkpoint": "inference.weights",
     "parallel": "parallel",
 }
 

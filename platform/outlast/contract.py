@@ -43,6 +43,8 @@ class Directive(BaseModel):
 
     slots: dict[str, int] = {}
     """Workers granted on each Ray node, spares included. The supervisor converges on it at a safe moment."""
+    slices: dict[str, list[str]] = {}
+    """For a job on MIG slices: the UUID for each slot, by node. A worker on any other must leave."""
     min_workers: int
     max_workers: int
     """The spec's range, or the size set by `platform resize`."""
@@ -62,6 +64,8 @@ class Assignment(BaseModel):
     spec: JobSpec
     gpus_per_worker: int
     """`resources.gpu`, with `auto` settled."""
+    uses_slices: bool = False
+    """Each worker has one MIG slice, and no whole GPU."""
     checkpoint_path: str
     """This run's own folder, as an absolute path or a URL."""
     resume_from: str | None
@@ -69,6 +73,8 @@ class Assignment(BaseModel):
     progress: Progress
     """Where earlier supervisors left the job. `time_spent` is complete up to this reply."""
     directive: Directive
+    token_digests: list[str] = []
+    """For a service: the SHA-256 of each token that may call it."""
 
 
 class LogLines(BaseModel):
@@ -101,6 +107,8 @@ class Report(BaseModel):
     rest: Rest | None = None
     held: dict[str, int] = {}
     """Workers that exist on each node. Capacity taken from a job is free once it is gone from here."""
+    held_slices: list[str] = []
+    """The UUIDs of those workers' slices, which stay the job's until they are gone from here."""
     silent_nodes: list[str] = []
     """Nodes on which this job has lost contact with a worker since the last report."""
     findings: list[NodeFinding] = []

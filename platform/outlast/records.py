@@ -91,5 +91,7 @@ class Progress(BaseModel):
     restarts: int = 0
     time_spent: TimeSpent = TimeSpent()
     failure: Failure | None = None
+    address: str | None = None
+    """Where a service takes requests."""
     workdir: str | None = None
     """Where the job's code is unpacked and runs, on each of its nodes."""

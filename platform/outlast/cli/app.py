@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from outlast.cli import checkpoint, cluster, dashboard, explain, health, jobs, schedules
+from outlast.cli import chaos, checkpoint, cluster, dashboard, explain, health, jobs, mig, schedules, service
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -32,12 +32,15 @@ for command in (
     cluster.nodes,
     health.doctor,
     explain.explain,
+    chaos.chaos,
     dashboard.dashboard,
 ):
     app.command()(command)
 app.add_typer(health.node_app, name="node")
 app.add_typer(schedules.app, name="schedules")
 app.add_typer(checkpoint.app, name="checkpoint")
+app.add_typer(service.app, name="service")
+app.add_typer(mig.app, name="mig")
 
 
 def run() -> None:

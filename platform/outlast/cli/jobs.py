@@ -88,6 +88,7 @@ def _describe(spec: "JobSpec", as_json: bool) -> None:
     say(f"{spec.name} is ready to submit. Nothing was started.")
     facts = {
         "Command": safe(shlex.join(spec.argv)),
+        "Serves": safe(spec.service.class_ if spec.service else ""),
         "Workers": f"{fewest} to {most}" if fewest < most else str(most),
         "Each with": ", ".join(f"{name} {amount}" for name, amount in spec.resources if amount),
         "Code": f"{safe(str(spec.workdir))} ({count(len(files), 'file')}, {format_size(size)})",

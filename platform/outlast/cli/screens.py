@@ -41,13 +41,16 @@ def job_details(job: JobStatus) -> str:
     named = {
         "Waiting": _waiting(job),
         "Queue": f"place {job.queue_position}, at priority {job.priority}" if job.queue_position else "",
+        "Address": safe(job.address or ""),
         "Progress": ", ".join(_measures(job)),
-        "Metrics": ", ".join(f"{safe(name)} {value:.4g}" for name, value in job.metrics.items()),
+        "Metrics": ", ".join(
+            f"{safe(name)} {value:.{10 if job.is_service else 4}g}" for name, value in job.metrics.items()
+        ),
         "Workers": "" if job.state.is_final else f"{job.world_size} (wants {wanted})",
         "Replicas": "" if job.state.is_final else "+".join(map(str, job.replicas)),
         "Restarts": str(job.restarts),
         "Goodput": _goodput(job),
-        "Checkpoints": safe(job.checkpoint_path) + saved,
+        "Checkpoints": "" if job.is_service else safe(job.checkpoint_path) + saved,
         "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted_at)),
     }
     parts = [f"{typer.style(job.id, bold=True)}  {coloured(job.state)}\n{facts(named)}"]

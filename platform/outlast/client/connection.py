@@ -30,6 +30,9 @@ class Connection(ABC):
     def address(self) -> str:
         return self._locate(may_start=False)[0]
 
+    def token(self) -> str:
+        return self._locate(may_start=False)[1]
+
     def request(
         self, method: str, path: str, *, may_start: bool = True, file: BinaryIO | None = None, **options: Any
     ) -> bytes:

@@ -16,11 +16,14 @@ from outlast.client.connection import Connection, LocalConnection, RemoteConnect
 from outlast.client.errors import JobNotFound, Refused
 from outlast.client.nodes import Node
 from outlast.client.schedules import Schedule
+from outlast.client.services import Service, await_ready
 from outlast.cluster.home import Home
 from outlast.controller.messages import JobStatus, LogLine, NodeReport, NodeStatus, ScheduleStatus, Update
+from outlast.inference.serving.tokens import service_token
 from outlast.records import Event, JobState
 
 if TYPE_CHECKING:
+    from outlast.inference.mig.inventory import NodeSlices
     from outlast.spec import JobSpec
 
 _POLL_SECONDS = 5.0
@@ -96,6 +99,24 @@ class Client:
         """Every unfinished job, and the `limit` newest, newest first."""
         answer = self._connection.request("GET", "/jobs", params={"limit": limit})
         return TypeAdapter(list[JobStatus]).validate_json(answer)
+
+    def service(self, id_or_name: str, timeout: float = 300.0) -> Service:
+        """Waits until it has a replica."""
+        ready = await_ready(lambda: self.status(id_or_name), timeout)
+        return Service(ready, self.service_token(ready.id))
+
+    def service_token(self, id_or_name: str) -> str:
+        if not (job := self.status(id_or_name)).is_service:
+            raise Refused(f"{job.id} is not a service: its spec has no `service`.")
+        return service_token(self._connection.token(), job.name)
+
+    def slices(self) -> "list[NodeSlices] | None":
+        """The GPUs and MIG slices of each node. None if no local cluster runs, and none is started."""
+        from outlast.inference.mig.inventory import NodeSlices
+
+        if isinstance(self._connection, LocalConnection) and not self._connection.home.running_plan():
+            return None
+        return TypeAdapter(list[NodeSlices]).validate_json(self._connection.request("GET", "/mig"))
 
     def nodes(self) -> list[NodeStatus]:
         _make_room(self._connection, 1, 1, 0, 1.0)

@@ -34,6 +34,7 @@ from outlast.controller.messages import (
     Submission,
     Update,
 )
+from outlast.inference.serving.tokens import accepted_digests
 from outlast.records import Event
 
 _LOG_PAGE_BYTES = 256 * 1024
@@ -130,6 +131,8 @@ async def submit(core: Core, submission: Submission) -> JobStatus:
             "The spec has a `schedule`. Send it to /api/schedules, or remove that key to run it now."
         )
     resume_from, notices = await earlier_runs.settle(spec, root, core.jobs.store.has_checkpoints_under(root))
+    if spec.checkpoint.load:
+        resume_from, notices = await earlier_runs.pin(spec, root, core.jobs)
     core.check_open()
     job = core.jobs.submit(
         spec,
@@ -232,6 +235,8 @@ async def resize(core: Core, job: str, request: Resize) -> JobStatus:
 async def assignment(core: Core, job: str, epoch: int) -> Assignment:
     assigned = core.jobs.attach(core.jobs.find(job), epoch, time.time())
     core.silence.pop(job, None)
+    if assigned.spec.service:
+        assigned.token_digests = accepted_digests(core.token, assigned.spec.name)
     return assigned
 
 

@@ -109,7 +109,10 @@ class Controller:
         """The slots granted; with `held`, also the workers that have yet to leave one."""
         workers: Counter[str] = Counter()
         for job in self.jobs.active.values():
-            workers.update(Counter(job.run.slots) | Counter(job.run.held if held else {}))
+            run = job.run
+            present = Counter(run.slots) | Counter(run.held) if held and run.held != run.slots else run.slots
+            for node, count in present.items():
+                workers[node] += count
         return workers
 
     def directive(self, job: Job) -> Directive:

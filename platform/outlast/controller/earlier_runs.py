@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from outlast.controller.jobs import Refused
+from outlast.controller.jobs import Jobs, Refused, UnknownJob
 from outlast.spec import JobSpec
 
 _LOOK_SECONDS = 25.0
@@ -27,18 +27,37 @@ async def settle(spec: JobSpec, root: str, known_to_have_runs: bool) -> tuple[st
         return None, [notice] if has_runs else []
     if resume != "latest":
         return resume, [f"Resuming from {resume}."]
-    if newest := await _ask_child(root, spec.env):
+    complaint = f"`checkpoint.resume` is latest, but {root} cannot be read"
+    if newest := await _ask_child([__name__, root], spec.env, complaint):
         return newest, [f"Resuming from {newest}, the newest earlier run."]
     return None, [f"No run in {root} has an Outlast checkpoint, so this one starts afresh."]
+
+
+async def pin(spec: JobSpec, root: str, jobs: Jobs) -> tuple[str, list[str]]:
+    """The one checkpoint that `checkpoint.load` stands for now, and what to tell the submitter."""
+    source = str(spec.checkpoint.load)
+    if "/" not in source:
+        try:
+            source = jobs.find(source).checkpoint_path
+        except UnknownJob:
+            raise Refused(
+                f"`checkpoint.load` is {source}, but no job has that name or id. Run that job first, or "
+                f"write a path, such as `./{source}`."
+            ) from None
+    is_being_written = any(f"{source}/".startswith(f"{job.checkpoint_path}/") for job in jobs.active.values())
+    copies = [f"{root.rstrip('/')}/loaded"] * is_being_written
+    complaint = f"`checkpoint.load` is {spec.checkpoint.load}, which cannot be loaded"
+    folder = await _ask_child(["outlast.inference.pinning", source, *copies], spec.env, complaint)
+    return folder, [f"The model comes from {folder}."]
 
 
 def _has_local_runs(root: str) -> bool:
     return any(Path(root).glob("*/*"))
 
 
-async def _ask_child(root: str, env: dict[str, str]) -> str:
+async def _ask_child(module_and_arguments: list[str], env: dict[str, str], complaint: str) -> str:
     pipe = asyncio.subprocess.PIPE
-    command = [sys.executable, "-m", __name__, root]
+    command = [sys.executable, "-m", *module_and_arguments]
     child = await asyncio.create_subprocess_exec(*command, env=os.environ | env, stdout=pipe, stderr=pipe)
     try:
         output, errors = await asyncio.wait_for(child.communicate(), _LOOK_SECONDS)
@@ -50,7 +69,7 @@ async def _ask_child(root: str, env: dict[str, str]) -> str:
         if child.returncode == 0:
             return os.fsdecode(output)
         cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
-    raise Refused(f"`checkpoint.resume` is latest, but {root} cannot be read: {cause}")
+    raise Refused(f"{complaint}: {cause}")
 
 
 def newest_run(root: str) -> str:

@@ -4,12 +4,13 @@ First every job's minimum, in the order of the queue. Then what is left, in even
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 
 import numpy as np
 
 from outlast.controller.capacity import Amount, Capacity, Claim, Grant, why_never
-from outlast.controller.ledger import Ledger, fits
+from outlast.controller.ledger import Jobs, Ledger, fits
 
 CHANGES_PER_PASS = 32
 """Jobs that start or grow. It keeps a pass short when a long queue meets an empty cluster."""
@@ -26,23 +27,9 @@ def grant(
     return _Pass(Ledger(queue, nodes, released or {}), nodes).run()
 
 
-class _Exhausted:
-    """Needs for which there is no room, and so none for a larger one."""
-
-    def __init__(self) -> None:
-        self._smallest: dict[Amount, str] = {}
-        self._known: dict[Amount, str] = {}
-
-    def add(self, claim: Claim) -> None:
-        self._smallest[claim.need] = claim.job
-
-    def by_whom(self, need: Amount) -> str:
-        if need not in self._known:
-            for other, job in self._smallest.items():
-                if all(mine >= theirs for mine, theirs in zip(need, other, strict=True)):
-                    self._known[need] = job
-                    break
-        return self._known.get(need, "")
+@lru_cache(maxsize=2**14)
+def _needs(fewest: int, need: Amount, why: str) -> str:
+    return f"Needs {fewest} worker{'s' * (fewest != 1)} with {need} each; {why}."
 
 
 class _Pass:
@@ -51,11 +38,15 @@ class _Pass:
         self._priority = np.array([claim.priority for claim in self._claims], np.int64)
         self._is_admitted = np.array([claim.admitted for claim in self._claims], bool)
         self._sizes = list({node.total for node in nodes.values()})
-        self._in_service = np.array([not node.cordoned for node in nodes.values()], bool)
-        self._room_when_empty: dict[Amount, tuple[int, int]] = {}
+        self._cordoned = np.array([node.cordoned for node in nodes.values()], bool)
+        self._room_in_all = ledger.room_when_empty(np.ones_like(self._cordoned))
+        self._room_in_service = (
+            ledger.room_when_empty(~self._cordoned) if self._cordoned.any() else self._room_in_all
+        )
         self._grants = [Grant({}) for _ in self._claims]
         self._changes_left = CHANGES_PER_PASS
-        self._blocked = _Exhausted()
+        self._blocked_by = np.full(len(self._claims), -1)
+        """The first job that has found no room for a need that is no larger."""
 
     def run(self) -> dict[str, Grant]:
         ledger = self._ledger
@@ -74,14 +65,14 @@ class _Pass:
     def _admit(self, job: int, missing: int) -> str:
         """Bring a job to its minimum, or say why not."""
         ledger, claim = self._ledger, self._claims[job]
-        needs = f"Needs {claim.fewest} worker{'s' * (claim.fewest != 1)} with {claim.need} each"
-        if why := self._why_out_of_reach(job, needs):
+        if why := self._why_out_of_reach(job):
             self._grants[job].is_out_of_reach = True
             return why
-        if ahead := self._blocked.by_whom(claim.need):
-            return f"{needs}; other jobs are ahead in the queue, {ahead} first."
+        needs = partial(_needs, claim.fewest, claim.need)
+        if (ahead := self._blocked_by[job]) >= 0:
+            return needs(f"other jobs are ahead in the queue, {self._claims[ahead].job} first")
         if not self._changes_left:
-            return f"{needs}; other jobs are ahead in the queue, and are starting."
+            return needs("other jobs are ahead in the queue, and are starting")
 
         lenders = self._priority <= claim.priority
         room = ledger.free - ledger.reserved
@@ -96,8 +87,8 @@ class _Pass:
             if ledger.fits(within_reach, claim.need).sum() < missing:
                 # What it could use is held back from the jobs behind it, so that it is never starved.
                 ledger.reserve(job, missing, within_reach)
-                self._blocked.add(claim)
-                return f"{needs}; {self._who_holds_it(job)}."
+                self._blocked_by[ledger.needing_as_much(job) & (self._blocked_by < 0)] = job
+                return needs(self._who_holds_it(job))
             ledger.preempt(job, missing, room, victims)
             for victim, other in ledger.yielded_to.items():
                 if other == job and victim < job:
@@ -105,26 +96,20 @@ class _Pass:
         self._changes_left -= 1
         ledger.acquire(job, missing, np.where(lenders, 0, _NO_SLOTS), is_core=True)
         if sum(ledger.slots[job].values()) < claim.fewest:
-            return f"{needs}; waiting for other jobs to leave the slots that it has been promised."
+            return needs("waiting for other jobs to leave the slots that it has been promised")
         return ""
 
-    def _why_out_of_reach(self, job: int, needs: str) -> str:
-        claim = self._claims[job]
-        if claim.need not in self._room_when_empty:
-            room = fits(self._ledger.total, claim.need)
-            self._room_when_empty[claim.need] = int(room.sum()), int(room @ self._in_service)
-        in_all, in_service = self._room_when_empty[claim.need]
+    def _why_out_of_reach(self, job: int) -> str:
+        claim, in_all, in_service = self._claims[job], self._room_in_all[job], self._room_in_service[job]
         if not self._sizes:
-            return f"{needs}; the cluster has no usable node."
+            return _needs(claim.fewest, claim.need, "the cluster has no usable node")
         if not in_all:
             return why_never(claim.need, self._sizes)
         if in_all < claim.fewest:
-            return f"{needs}; the whole cluster has room for {in_all}. Add a node, or resize the job."
-        if (
-            in_service < claim.fewest
-            and in_service + self._ledger.own(job) @ ~self._in_service < claim.fewest
-        ):
-            return f"{needs}; waiting for nodes that are cordoned."
+            why = f"the whole cluster has room for {in_all}. Add a node, or resize the job"
+            return _needs(claim.fewest, claim.need, why)
+        if in_service < claim.fewest and in_service + self._ledger.own(job) @ self._cordoned < claim.fewest:
+            return _needs(claim.fewest, claim.need, "waiting for nodes that are cordoned")
         return ""
 
     def _who_holds_it(self, job: int) -> str:
@@ -147,45 +132,39 @@ class _Pass:
             for job, claim in enumerate(claims)
             if claim.most > claim.fewest and not self._grants[job].shortfall
         ]
-        floors, exhausted = np.zeros(len(claims), np.int64), _Exhausted()
+        floors, exhausted = np.zeros(len(claims), np.int64), np.zeros(len(claims), bool)
         for _, group in groupby(sorted(elastic, key=standing), standing):
             peers = list(group)
-            hungry = [
-                job
-                for job in peers
-                if ledger.size[job] < claims[job].most and not exhausted.by_whom(claims[job].need)
-            ]
-            if hungry and len(peers) > 1:
+            hungry = [job for job in peers if ledger.size[job] < claims[job].most and not exhausted[job]]
+            if hungry and len(peers) > 1 and self._changes_left:
                 floors[peers] = self._even_shares(peers, floors < _NO_SLOTS)
                 poorest_first = sorted(hungry, key=lambda job: ledger.size[job] - ledger.fewest[job])
-                self._grow(poorest_first, ledger.fewest + floors, floors, _Exhausted())
+                self._grow(poorest_first, ledger.fewest + floors, floors, exhausted.copy())
             floors[peers] = _NO_SLOTS
             self._grow(hungry, {job: claims[job].most for job in hungry}, floors, exhausted)
 
     def _grow(
-        self, jobs: list[int], sizes: Mapping[int, int] | np.ndarray, floors: np.ndarray, full: _Exhausted
+        self, jobs: list[int], sizes: Mapping[int, int] | np.ndarray, floors: np.ndarray, exhausted: Jobs
     ) -> None:
         for job in jobs:
             wanted = int(sizes[job] - self._ledger.size[job])
-            if wanted > 0 and self._changes_left and not full.by_whom(self._claims[job].need):
+            if wanted > 0 and self._changes_left and not exhausted[job]:
                 gained = self._ledger.acquire(job, wanted, floors, is_core=False)
                 self._changes_left -= gained > 0
                 if gained < wanted:
-                    full.add(self._claims[job])
+                    exhausted |= self._ledger.needing_as_much(job)
 
     def _even_shares(self, peers: list[int], lenders: np.ndarray) -> list[int]:
         """Each one's extra: the same fraction of what it could have alone, or less if it wants less."""
         ledger, claims = self._ledger, self._claims
         pool = ledger.free + ledger.extra_of(lenders)
-        alone = {need: int(ledger.fits(pool, need).sum()) for need in {claims[job].need for job in peers}}
+        alone = dict(zip(peers, ledger.room_for_each(pool[:, ledger.open], peers), strict=True))
         wishes = {
-            job: (claims[job].most - claims[job].fewest) / room
-            for job in peers
-            if (room := alone[claims[job].need])
+            job: (claims[job].most - claims[job].fewest) / room for job in peers if (room := alone[job])
         }
         left, shares = 1.0, {}
         for served, job in enumerate(sorted(wishes, key=wishes.__getitem__)):
             fraction = min(wishes[job], left / (len(wishes) - served))
             left -= fraction
-            shares[job] = int(fraction * alone[claims[job].need] + 1e-6)
+            shares[job] = int(fraction * alone[job] + 1e-6)
         return [shares.get(job, 0) for job in peers]

@@ -133,12 +133,14 @@ class Jobs:
             step=run.progress.step or 0,
             time_spent=time_spent,
             reason=run.shortfall or run.progress.reason,
+            address=None if run.progress.state.is_final else run.progress.address,
             next_attempt_at=run.retry_at or run.progress.next_attempt_at,
         )
         return JobStatus(
             **progress,
             id=run.id,
             name=job.spec.name,
+            is_service=job.spec.service is not None,
             goodput=min(1.0, max(0.0, time_spent.productive / (time_spent.total or 1.0))),
             checkpoint_path=job.checkpoint_path,
             min_workers=fewest,

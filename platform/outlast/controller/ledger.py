@@ -77,6 +77,22 @@ class Ledger:
         """On the nodes that take workers."""
         return fits(room, need) * self.open
 
+    def room_for_each(self, room: Room, jobs: Sequence[int]) -> list[int]:
+        """How many workers each job could have in `room`, if it were alone."""
+        sizes, nodes = np.unique(room, axis=1, return_counts=True)
+        needs = self._needs[:, jobs, None]
+        shares = np.full((len(jobs), len(nodes)), np.inf)
+        for have, want in zip(sizes, needs, strict=True):
+            np.minimum(shares, have / np.where(want, want, 1), out=shares, where=want > 0)
+        return (_whole(shares) @ nodes).tolist()
+
+    def room_when_empty(self, nodes: NDArray[np.bool_]) -> list[int]:
+        return self.room_for_each(self.total[:, nodes], range(len(self.claims)))
+
+    def needing_as_much(self, job: int) -> Jobs:
+        """Where there is no room for this job's workers, there is none for theirs."""
+        return (self._needs >= self._needs[:, job, None]).all(axis=0)
+
     def own(self, job: int) -> Counts:
         return self._by_node(self.slots[job])
 
@@ -105,13 +121,16 @@ class Ledger:
 
         Returns how many are promised. Those that are vacant are granted, but a core only whole.
         """
-        claim, own = self.claims[job], self.own(job)
+        claim = self.claims[job]
         barred = self.reserved if is_core else 0.0
         unpromised = self.fits(self.free, claim.need)
         borrowed = self._borrow(claim.need, count, self.free - barred, floors)
         for entry, workers in borrowed.items():
             self.free[:, self._node[entry]] += self._needs[:, self._job[entry]] * workers
         room = self.fits(self.free - barred, claim.need)
+        if not (borrowed or room.any()):
+            return 0
+        own = self.own(job)
         leaving = (self._by_node(claim.held) - own).clip(0)
         vacant = np.minimum(room, leaving + fits(self._vacant, claim.need))
         places = self._topology.place(claim, own, count, [vacant, np.minimum(room, unpromised), room])
@@ -194,7 +213,11 @@ class Ledger:
 
 
 def fits(room: Room, need: Amount) -> Counts:
-    return np.maximum((_shares(room, need) + SLACK).astype(np.int64), 0)
+    return _whole(_shares(room, need))
+
+
+def _whole(shares: NDArray[np.float64]) -> Counts:
+    return np.maximum((shares + SLACK).astype(np.int64), 0)
 
 
 def take_in_order(offer: Counts, count: int) -> Counts:

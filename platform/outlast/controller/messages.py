@@ -11,6 +11,7 @@ from outlast.records import Event, Progress
 class JobStatus(Progress):
     id: str
     name: str
+    is_service: bool = False
     step: int = 0
     """Steps completed. For a script that reports none it stays 0, and `total_steps` is None."""
     goodput: float

@@ -21,6 +21,8 @@ class Queue:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._in_service: set[str] = set()
+        self._situation: object = None
+        self._grants: dict[str, Grant] = {}
         self.claims: list[Claim] = []
         """What the jobs wanted in the last pass, in the order of the queue, even those that back off."""
 
@@ -52,7 +54,9 @@ class Queue:
                 run.retry_at = None
             self.claims.append(claim := _claim(job, now))
             claims.append(claim if run.retry_at is None else replace(claim, fewest=0, most=0))
-        grants = grant(claims, nodes, self._jobs.released(now))
+        situation = (claims, nodes, self._jobs.released(now))
+        if situation != self._situation:
+            self._situation, self._grants = situation, grant(*situation)
 
         out = len(present - nodes.keys())
         aside = f" {out} node{' is' if out == 1 else 's are'} out of service: see `platform nodes`." * bool(
@@ -60,7 +64,7 @@ class Queue:
         )
         position = 0
         for job, claim in zip(queue, claims, strict=True):
-            self._record(job, claim, grants[claim.job], present, aside, now)
+            self._record(job, claim, self._grants[claim.job], present, aside, now)
             is_queued = bool(job.run.shortfall) and not job.run.admitted
             position += is_queued
             job.position = position if is_queued else None

@@ -123,6 +123,8 @@ class Schedules:
         try:
             if not (why_not := self._why_skip(schedule, clock())) and spec.checkpoint.resume:
                 resume_from, notices = await earlier_runs.settle(spec, record.checkpoint_root, False)
+            elif not why_not and spec.checkpoint.load:
+                resume_from, notices = await earlier_runs.pin(spec, record.checkpoint_root, self._jobs)
         except Refused as error:
             record.note, schedule.busy_until = f"It is held up: {error}", clock() + _STORAGE_RETRY_SECONDS
             return

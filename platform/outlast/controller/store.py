@@ -17,6 +17,7 @@ from outlast.controller.capacity import Amount
 from outlast.controller.messages import LogLine
 from outlast.controller.schema import open_database
 from outlast.health.node_record import NodeRecord
+from outlast.inference.mig.inventory import Berth
 from outlast.records import Event, Progress
 from outlast.spec import JobSpec
 
@@ -51,10 +52,14 @@ class Run(BaseModel):
     """Seconds that do not count against the timeout."""
     useful_workers: int | None = None
     gpus_per_worker: int = 0
+    uses_slices: bool = False
 
     admitted: bool = False
     slots: dict[str, int] = {}
     held: dict[str, int] = {}
+    berths: list[Berth] = []
+    """For a job on MIG slices: one for each slot, the oldest first."""
+    held_slices: list[str] = []
     newly_held: dict[str, int] = {}
     newly_held_at: float = 0.0
     shortfall: str = ""

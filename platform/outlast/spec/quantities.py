@@ -3,6 +3,7 @@
 import math
 import re
 from datetime import timedelta
+from functools import cache
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -42,10 +43,15 @@ def parse_size(value: object) -> int:
     spelled_out = text + "B" if text.lower().endswith("i") else text
     if not re.fullmatch(r"\d{1,18}(\.\d+)?\s*([kmgt]i?b?|b)?", text, re.IGNORECASE):
         raise ValueError(f"{value!r} is not a size. Write one like `512MB` or `16GiB`.")
-    size = int(TypeAdapter(ByteSize).validate_python(spelled_out))
+    size = int(_sizes().validate_python(spelled_out))
     if size < _SMALLEST_MEMORY:
         raise ValueError(f"{value!r} is only {size} bytes. Give the unit, as in `512MB` or `16GiB`.")
     return size
+
+
+@cache
+def _sizes() -> TypeAdapter[ByteSize]:
+    return TypeAdapter(ByteSize)
 
 
 def format_size(size: int) -> str:

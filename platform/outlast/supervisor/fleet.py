@@ -51,7 +51,7 @@ class Fleet:
             every_seconds=spec.checkpoint.every.every_seconds,
             every_steps=spec.checkpoint.every.every_steps,
             resume_from=assignment.resume_from,
-            uses_gpu=assignment.gpus_per_worker > 0,
+            uses_gpu=assignment.gpus_per_worker > 0 or assignment.uses_slices,
         )
         self._shared_path = SharedPath(assignment.checkpoint_path)
         self._workers: dict[Slot, Any] = {}
@@ -60,15 +60,31 @@ class Fleet:
         self._crashes: list[BaseException] = []
         self._background = Background(self._crashes.append)
         self.silent_nodes: set[str] = set()
+        self._slices = assignment.directive.slices
+        self._slice_of: dict[Slot, str] = {}
 
     @property
     def held(self) -> dict[str, int]:
         return Counter(slot.node for slot in self._workers)
 
+    @property
+    def held_slices(self) -> list[str]:
+        return list(self._slice_of.values())
+
+    def follow_slices(self, slices: dict[str, list[str]]) -> None:
+        """Once the coordinator has chosen the slots that leave."""
+        self._slices = slices
+        for slot, uuid in list(self._slice_of.items()):
+            stays = slot.id in self._coordinator.roster.slots and slot.leaving_since is None
+            if stays and self._coordinator.outcome is None and uuid not in slices.get(slot.node, []):
+                self._lose(slot, Trouble("preempted", "its MIG slice was taken back"))
+
     def carry_out(self, action: Action) -> None:
         match action:
             case Open(slot):
-                self._workers[slot] = self._create_worker(slot)
+                self._workers[slot] = start_on_slot(
+                    self._worker_class, self._assignment, self._settings.epoch, slot.node, slot.id
+                )
                 self._background.start(self._serve(slot, self._workers[slot]))
             case Close(slot, flush_s):
                 self._background.start(self._close(slot, flush_s))
@@ -92,22 +108,10 @@ class Fleet:
                     slot, Trouble("node_lost", f"its worker has not answered for {silent_s:.0f} s", silent_s)
                 )
 
-    def _create_worker(self, slot: Slot) -> Any:
-        spec = self._assignment.spec
-        options: dict[str, Any] = {"runtime_env": {"pip": spec.pip}} if spec.pip else {}
-        return self._worker_class.options(
-            name=f"{self._assignment.job_id} slot {slot.id} (epoch {self._settings.epoch})",
-            num_cpus=spec.resources.cpu,
-            num_gpus=self._assignment.gpus_per_worker,
-            memory=spec.resources.memory,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node, soft=False),
-            enable_task_events=False,
-            **options,
-        ).remote(f"{self._assignment.job_id} slot {slot.id}")
-
     async def _serve(self, slot: Slot, worker: Any) -> None:
         try:
-            facts = await worker.prepare.remote(self._setup, self._code)
+            setup = replace(self._setup, slice=await self._take_slice(slot))
+            facts = await worker.prepare.remote(setup, self._code)
             if complaint := await self._shared_path.check(worker, slot.node):
                 self._lose(slot, Trouble("checkpoint_path_not_shared", complaint))
                 return
@@ -119,9 +123,17 @@ class Fleet:
                 self._heard_at.pop(slot, None)
                 await self._deliver(slot, items)
         except RayError as error:
-            self._lose(slot, _trouble(error))
+            self._lose(slot, trouble_of(error))
         finally:
             self._heard_at.pop(slot, None)
+
+    async def _take_slice(self, slot: Slot) -> str:
+        """The slot that this one replaces may still have the only one."""
+        while self._assignment.uses_slices and slot in self._workers:
+            if free := [uuid for uuid in self._slices.get(slot.node, []) if uuid not in self.held_slices]:
+                return self._slice_of.setdefault(slot, free[0])
+            await asyncio.sleep(0.05)
+        return ""
 
     async def _deliver(self, slot: Slot, items: list[Item]) -> None:
         now, output = time.monotonic(), []
@@ -160,6 +172,7 @@ class Fleet:
                 )
         ray.kill(worker)
         del self._workers[slot]
+        self._slice_of.pop(slot, None)
         self._on_news()
 
     async def _form(self, form: Form) -> None:
@@ -170,7 +183,7 @@ class Fleet:
         try:
             port = await self._workers[host].open_store.remote()
         except RayError as error:
-            self._lose(host, _trouble(error))
+            self._lose(host, trouble_of(error))
             return
         if not is_current():
             return
@@ -218,11 +231,26 @@ class Fleet:
         return environments
 
 
+def start_on_slot(actor_class: Any, assignment: Assignment, epoch: int, node: str, slot: int) -> Any:
+    """An actor that holds the resources of one slot."""
+    spec, label = assignment.spec, f"{assignment.job_id} slot {slot}"
+    options: dict[str, Any] = {"runtime_env": {"pip": spec.pip}} if spec.pip else {}
+    return actor_class.options(
+        name=f"{label} (epoch {epoch})",
+        num_cpus=spec.resources.cpu,
+        num_gpus=assignment.gpus_per_worker,
+        memory=spec.resources.memory,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        enable_task_events=False,
+        **options,
+    ).remote(label)
+
+
 def _keepers(slots: list[Slot]) -> list[str]:
     return [slot.facts.keeper for slot in slots if slot.facts]
 
 
-def _trouble(error: RayError) -> Trouble:
+def trouble_of(error: RayError) -> Trouble:
     text = str(error).strip()
     if isinstance(error, RuntimeEnvSetupError):
         complaints = [line.strip() for line in text.splitlines() if line.strip().startswith("ERROR:")]

@@ -295,7 +295,17 @@ class _Board:
                 continue
             lacks_gpu = self._lacks_gpu(lot)
             if is_whole:
-                if (kind := (lot.gpu.name, lot.gpu.problem, lot.gpu.busy, lot.gpu.is_sliced, lot.may_take_busy, lacks_gpu, lacks_cpu)) in tried:
+                if (
+                    kind := (
+                        lot.gpu.name,
+                        lot.gpu.problem,
+                        lot.gpu.busy,
+                        lot.gpu.is_sliced,
+                        lot.may_take_busy,
+                        lacks_gpu,
+                        lacks_cpu,
+                    )
+                ) in tried:
                     continue
                 tried.add(kind)
             for berth, memory in lot.offers(wish.size):
