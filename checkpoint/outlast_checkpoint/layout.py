@@ -12,6 +12,7 @@ import torch
 from outlast_checkpoint import safetensors_header
 from outlast_checkpoint.boxes import Box
 from outlast_checkpoint.manifest import checksum, compact_json
+from outlast_checkpoint.parts import Part, part_of, whole_shape, written_by
 from outlast_checkpoint.tree.objects import dtype_name, is_dtensor
 
 SPLIT_ABOVE = 1 << 20
@@ -24,7 +25,7 @@ class Holding(NamedTuple):
     dtype: torch.dtype
     shape: Sequence[int]
     spec: Any
-    """A DTensor's mesh and placements."""
+    """A DTensor's mesh and placements, or a Part."""
 
 
 class Replicas(NamedTuple):
@@ -39,8 +40,8 @@ class Entry(NamedTuple):
     name: str
     dtype: torch.dtype
     box: Box
-    rows: slice | None
-    """Of the rank's local tensor, if it writes only some."""
+    where: tuple[slice, ...] | None
+    """In the rank's local tensor, if this is only some of that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,9 @@ class Layout:
 
 def holdings_of(tensors: Mapping[str, Any]) -> list[Holding]:
     return [
-        Holding(name, tensor.dtype, tensor.shape, tensor._spec if is_dtensor(tensor) else None)
+        Holding(
+            name, tensor.dtype, whole_shape(tensor), tensor._spec if is_dtensor(tensor) else part_of(tensor)
+        )
         for name, tensor in tensors.items()
     ]
 
@@ -118,8 +121,25 @@ def divide(held: list[Entry], place: int, size: int) -> Iterator[Entry]:
         if last - first == rows:
             yield entry
         elif last > first:
-            yield entry._replace(box=entry.box.along(0, first, last - first), rows=slice(first, last))
+            yield entry._replace(box=entry.box.along(0, first, last - first), where=(slice(first, last),))
         position += weight
+
+
+def _share_of_parts(holdings: list[Holding], rank: int, world_size: int) -> dict[str, list[Entry]]:
+    """Replicas cut a tensor in different places, so one of them writes all of it."""
+    parts = {each.name: each for each in holdings if isinstance(each.spec, Part)}
+    if not parts:
+        return {}
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, dtype, shape, _ in parts.values()}
+    mine = written_by(rank, world_size, sizes, next(iter(parts.values())).spec.replicas())
+    return {
+        name: [Entry(name, parts[name].dtype, *each) for each in parts[name].spec.boxes()] for name in mine
+    }
+
+
+def _label(entry: Entry, of_its_tensor: list[Entry]) -> str:
+    """Names in a safetensors file must differ."""
+    return entry.name if len(of_its_tensor) == 1 else f"{entry.name} at {list(entry.box.start)}"
 
 
 def plan_layout(holdings: list[Holding], rank: int, world_size: int, own: Collection[str]) -> Layout:
@@ -129,6 +149,8 @@ def plan_layout(holdings: list[Holding], rank: int, world_size: int, own: Collec
     everyone, alone = Replicas(rank, world_size), Replicas(0, 1)
     replicated = []
     for name, dtype, shape, spec in holdings:
+        if isinstance(spec, Part):
+            continue
         if spec:
             box, replicas = locate(name, shape, spec)
         else:
@@ -140,19 +162,19 @@ def plan_layout(holdings: list[Holding], rank: int, world_size: int, own: Collec
             elif replicas is everyone and world_size > 1:
                 replicated.append((name, name))
     share = {
-        entry.name: entry for replicas, held in by_replicas.items() for entry in divide(held, *replicas[:2])
-    }
+        entry.name: [entry] for replicas, held in by_replicas.items() for entry in divide(held, *replicas[:2])
+    } | _share_of_parts(holdings, rank, world_size)
     # Widest elements first aligns every tensor with no padding, which safetensors forbids.
     entries = sorted(
-        (share[name] for name in table if name in share), key=lambda entry: -entry.dtype.itemsize
+        (entry for name in table for entry in share.get(name, ())), key=lambda entry: -entry.dtype.itemsize
     )
     header, offsets = safetensors_header.build(
-        [(entry.name, entry.dtype, entry.box.shape) for entry in entries]
+        [(_label(entry, share[entry.name]), entry.dtype, entry.box.shape) for entry in entries]
     )
-    pieces = {
-        entry.name: [offset] if list(entry.box.shape) == table[entry.name][1] else [offset, *entry.box]
-        for entry, offset in zip(entries, offsets, strict=False)
-    }
+    pieces: dict[str, list[Any]] = defaultdict(list)
+    for entry, offset in zip(entries, offsets, strict=False):
+        is_whole = list(entry.box.shape) == table[entry.name][1]
+        pieces[entry.name] += [offset] if is_whole else [offset, *entry.box]
     description = compact_json({"pieces": pieces, "tensors": table if rank == 0 else None})
     digest = checksum(compact_json([sorted(table.items()), sorted(own)]))
     return Layout(entries, offsets[:-1], header, offsets[-1], digest, description[1:-1], sorted(replicated))

@@ -10,6 +10,7 @@ from outlast_checkpoint.boxes import Box
 from outlast_checkpoint.errors import CheckpointCorruptError
 from outlast_checkpoint.layout import locate
 from outlast_checkpoint.manifest import Piece
+from outlast_checkpoint.parts import part_of
 from outlast_checkpoint.reading import Reader, Span
 from outlast_checkpoint.tree.objects import is_dtensor, is_plain, local_part
 
@@ -23,10 +24,12 @@ class Target(NamedTuple):
     """The part of the saved tensor that this one holds. None for all of it."""
 
     @classmethod
-    def of(cls, name: str, tensor: Any) -> "Target":
+    def of(cls, name: str, tensor: Any) -> list["Target"]:
         if is_dtensor(tensor):
-            return cls(name, local_part(tensor), locate(name, tensor.shape, tensor._spec)[0])
-        return cls(name, tensor, None)
+            return [cls(name, local_part(tensor), locate(name, tensor.shape, tensor._spec)[0])]
+        if part := part_of(tensor):
+            return [cls(name, tensor.detach()[index], box) for box, index in part.boxes()]
+        return [cls(name, tensor, None)]
 
 
 def fill(reader: Reader, targets: Iterable[Target], rank: int = 0) -> None:

@@ -123,9 +123,11 @@ class Manifest:
         """Where each tensor's parts are. Of a part that several ranks wrote, the first."""
         found: dict[str, dict[Box | None, Piece]] = defaultdict(dict)
         for rank, shard in enumerate(self.shards):
-            for name, (offset, *where) in shard.pieces.items():
-                box = Box(tuple(where[0]), tuple(where[1])) if where else None
-                found[name].setdefault(box, Piece(rank, offset, box))
+            for name, fields in shard.pieces.items():
+                for first in range(0, len(fields), 3):
+                    offset, *where = fields[first : first + 3]
+                    box = Box(tuple(where[0]), tuple(where[1])) if where else None
+                    found[name].setdefault(box, Piece(rank, offset, box))
         return {name: list(pieces.values()) for name, pieces in found.items()}
 
     def check_coverage(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from outlast_checkpoint.parts import part_of
 from outlast_checkpoint.tree.encoding import Encoder
 from outlast_checkpoint.tree.objects import is_dense, local_part
 
@@ -29,7 +30,8 @@ def own_tensors(encoder: Encoder) -> set[str]:
     buffers: list[tuple[int, str]] = []
     others: list[tuple[int, str]] = []
     for name, tensor in encoder.tensors.items():
-        if is_dense(tensor) and tensor.data_ptr() not in parameters and not name.startswith(in_optimizers):
+        is_trained = part_of(tensor) or name.startswith(in_optimizers)
+        if is_dense(tensor) and tensor.data_ptr() not in parameters and not is_trained:
             is_buffer = tensor.data_ptr() in in_buffers or name.endswith(_STATISTICS)
             (buffers if is_buffer else others).append((tensor.nbytes, name))
     return {*_smallest(buffers, OWN_BUFFER_BYTES), *_smallest(others, OWN_OTHER_BYTES)}

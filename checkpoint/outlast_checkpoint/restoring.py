@@ -169,9 +169,8 @@ class Restore:
         manifest = self._together(lambda: self._manifest(candidate))
         plan = self._together(lambda: Plan(state, manifest.skeleton_for(self._group.rank), manifest.tensors))
         reader = Reader(manifest, self._sources(candidate, manifest))
-        self._together(
-            lambda: fill(reader, [Target.of(*target) for target in plan.targets], self._group.rank)
-        )
+        targets = (each for name, tensor in plan.targets for each in Target.of(name, tensor))
+        self._together(lambda: fill(reader, targets, self._group.rank))
         plan.finish()
 
     def _together(self, work: Callable[[], T]) -> T:

@@ -51,8 +51,8 @@ class Slot:
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(layout)
             sources = [
-                local_part(tensors[name]) if rows is None else local_part(tensors[name])[rows]
-                for name, _, _, rows in layout.entries
+                local_part(tensors[name]) if index is None else local_part(tensors[name])[index]
+                for name, _, _, index in layout.entries
             ]
             on_gpu = torch.cuda.is_initialized() and any(source.is_cuda for source in sources)
             if on_gpu:

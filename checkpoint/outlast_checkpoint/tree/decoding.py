@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from outlast_checkpoint.errors import CheckpointMismatchError
+from outlast_checkpoint.parts import mark, mark_state, part_of, whole_shape
 from outlast_checkpoint.tree.encoding import check_names
 from outlast_checkpoint.tree.objects import (
     Accessors,
@@ -159,6 +160,7 @@ class Plan:
 
     def _optimizer(self, node: Any, optimizer: torch.optim.Optimizer, path: str) -> None:
         parameters = parameters_of(optimizer)
+        mark_state(optimizer)
         tag, body = split(node)
         if tag == "optimizer":
             if problems := _optimizer_problems(body, optimizer, path):
@@ -246,8 +248,8 @@ class Plan:
         if live.is_meta:
             self._problems.append(f"{path}: on the meta device here. Call to_empty() before restoring")
             return live
-        if live.shape != tuple(shape) or dtype_name(live.dtype) != dtype or live.layout != torch.strided:
-            if self._strict or is_dtensor(live):
+        if (whole_shape(live), dtype_name(live.dtype), live.layout) != (tuple(shape), dtype, torch.strided):
+            if self._strict or is_dtensor(live) or part_of(live):
                 self._problems.append(
                     f"{path}: {self._saved(name)} in the checkpoint, {_describe(live)} here"
                 )
@@ -259,7 +261,7 @@ class Plan:
             self.targets.append((name, live))
         elif self._claims[key] != name:
             # Tied here and apart in the checkpoint, which is harmless only if the two are equal.
-            twin = torch.empty_like(live)
+            twin = mark(torch.empty_like(live), part_of(live))
             self.targets.append((name, twin))
             if not self._strict:
                 return twin
@@ -337,7 +339,7 @@ def _holds_state(value: Any) -> bool:
 
 def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-        return f"{dtype_name(value.dtype)} {list(value.shape)}"
+        return f"{dtype_name(value.dtype)} {list(whole_shape(value))}"
     return f"a {type(value).__name__}"
 
 
@@ -367,7 +369,7 @@ def _loads_in_place(module: torch.nn.Module, template: Mapping[str, Any], value:
 
 
 def _optimizer_problems(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, path: str) -> list[str]:
-    shapes = [list(parameter.shape) for parameter in parameters_of(optimizer)]
+    shapes = [list(whole_shape(parameter)) for parameter in parameters_of(optimizer)]
     if saved["type"] != type(optimizer).__name__:
         return [f"{path}: {saved['type']} in the checkpoint, {type(optimizer).__name__} here"]
     if len(saved["shapes"]) != len(shapes):
@@ -381,8 +383,8 @@ def _optimizer_problems(saved: Mapping[str, Any], optimizer: torch.optim.Optimiz
 
 def _empty_beside(parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Room for optimizer state, sharded as its parameter is along each dimension that they share."""
-    if parameter.shape == tuple(shape):
-        return torch.empty_like(parameter, dtype=dtype)
+    if whole_shape(parameter) == tuple(shape):
+        return mark(torch.empty_like(parameter, dtype=dtype), part_of(parameter))
     if not is_dtensor(parameter):
         return torch.empty(tuple(shape), dtype=dtype, device=parameter.device)
     from torch.distributed.tensor import Replicate, empty

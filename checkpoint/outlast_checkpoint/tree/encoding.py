@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from outlast_checkpoint.parts import mark, mark_state, part_of, whole_shape
 from outlast_checkpoint.tree.objects import (
     accessors,
     bytes_of,
@@ -72,7 +73,8 @@ class Encoder:
             return self._module(unwrap(value), path, depth)
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers[path] = value
-            shapes = [list(parameter.shape) for parameter in parameters_of(value)]
+            mark_state(value)
+            shapes = [list(whole_shape(parameter)) for parameter in parameters_of(value)]
             state = self._encode(value.state_dict(), path, depth + 1)
             return {"optimizer": {"type": type(value).__name__, "shapes": shapes, "state": state}}
         if access := accessors(value):
@@ -107,7 +109,7 @@ class Encoder:
                 return self._sparse(tensor.detach().coalesce(), path)
             _check_storable(tensor, path)
         if tensor.requires_grad:
-            tensor = tensor.detach()
+            tensor = mark(tensor.detach(), part_of(tensor))
         if tensor.dtype is torch.uint8 and ordinary and not self._in_module and _may_be_rng_state(tensor):
             return {"byte_tensor": _text(tensor.numpy().tobytes())}
         return {"tensor": self._register(tensor, path)}
@@ -120,7 +122,8 @@ class Encoder:
     def _register(self, tensor: torch.Tensor, path: str) -> str:
         while path in self.tensors or path == "__metadata__":  # the one name that safetensors reserves
             path += "~"
-        name = self._names.setdefault(identity(tensor), path) if tensor.numel() >= TIED_ELEMENTS else path
+        may_be_tied = math.prod(whole_shape(tensor)) >= TIED_ELEMENTS
+        name = self._names.setdefault(identity(tensor), path) if may_be_tied else path
         self.tensors.setdefault(name, tensor)
         return name
 
