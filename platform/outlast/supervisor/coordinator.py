@@ -29,9 +29,11 @@ _FRESH_PULSE_S = 2 * (PULSE_S + HEARTBEAT_S)
 
 
 class Coordinator:
-    def __init__(self, journal: Journal, directive: Directive, hang_timeout: float | None) -> None:
+    def __init__(
+        self, journal: Journal, directive: Directive, hang_timeout: float | None, degree: int = 1
+    ) -> None:
         self.journal, self.roster = journal, Roster()
-        self.group = Group(self.roster, journal)
+        self.group = Group(self.roster, journal, degree)
         self.narrator = Narrator(self.roster, self.group, journal)
         self._discipline = Discipline(self.roster)
         self.outcome: JobState | None = None

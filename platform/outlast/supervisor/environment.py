@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from outlast.contract import Assignment
+from outlast.supervisor.replicas import by_node
 from outlast.supervisor.roster import Slot
-from outlast.trainer.messages import CHECKPOINT_VARIABLE
+from outlast.trainer.messages import CHECKPOINT_VARIABLE, TENSOR_PARALLEL_VARIABLE
+from outlast.trainer.power import POWER_VARIABLE
 
 
 def of_job(assignment: Assignment) -> dict[str, str]:
@@ -17,6 +19,7 @@ def of_job(assignment: Assignment) -> dict[str, str]:
         **spec.env,
         "OUTLAST_JOB_ID": assignment.job_id,
         CHECKPOINT_VARIABLE: assignment.checkpoint_path,
+        TENSOR_PARALLEL_VARIABLE: str(spec.tensor_parallel),
         **({"OUTLAST_RESUME_FROM": assignment.resume_from} if assignment.resume_from else {}),
     }
 
@@ -25,20 +28,18 @@ def of_ranks(
     slots: Sequence[Slot], assignment: Assignment, store: tuple[str, int], restarts: int
 ) -> list[dict[str, str]]:
     """For each of `slots`, which are in the order of their ranks."""
-    by_node: dict[str, list[Slot]] = {}
-    for slot in slots:
-        by_node.setdefault(slot.node, []).append(slot)
-    node_ranks = {node: rank for rank, node in enumerate(by_node)}
+    nodes = by_node(slots)
+    node_ranks = {node: rank for rank, node in enumerate(nodes)}
     environments = []
     for rank, slot in enumerate(slots):
-        neighbours = by_node[slot.node]
+        neighbours = nodes[slot.node]
         values = {
             "RANK": rank,
             "WORLD_SIZE": len(slots),
             "LOCAL_RANK": neighbours.index(slot),
             "LOCAL_WORLD_SIZE": len(neighbours),
             "GROUP_RANK": node_ranks[slot.node],
-            "GROUP_WORLD_SIZE": len(by_node),
+            "GROUP_WORLD_SIZE": len(nodes),
             "ROLE_NAME": "default",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": len(slots),
@@ -51,6 +52,8 @@ def of_ranks(
         }
         if assignment.gpus_per_worker:
             values["CUDA_VISIBLE_DEVICES"] = _visible_gpus(neighbours)
+        if assignment.spec.tensor_parallel > 1 and slot.facts and slot.facts.gpus:
+            values[POWER_VARIABLE] = f"{slot.node} {slot.facts.gpus[0]}"
         environments.append({name: str(value) for name, value in values.items()})
     return environments
 

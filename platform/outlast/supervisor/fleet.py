@@ -202,6 +202,7 @@ class Fleet:
             form.purpose,
             _keepers(slots),
             _keepers(others),
+            list(form.degrees),
         )
         environments = self._environments(slots, form.restore_before) if form.founding else []
         for rank, member in enumerate(form.members):

@@ -5,7 +5,7 @@
                         +--member lost--> REGROUPING ----------+  +--> HANDING_OVER --> DOWN
 
 Newcomers join only a paused group. Whatever cannot be done in place ends in DOWN, with a snapshot first if
-any member can still take one.
+any member can still take one. Under tensor parallelism that takes a replica which has lost nobody.
 """
 
 import signal
@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from outlast.supervisor.journal import Journal
+from outlast.supervisor.replicas import degrees_of, form_replicas, in_intact_replicas, whole_replicas_first
 from outlast.supervisor.roster import Form, Order, Roster, Slot, Trainer, WarmUp
 from outlast.trainer.messages import Pause, Purpose, Ready
 
@@ -40,8 +41,10 @@ class Phase(Enum):
 
 
 class Group:
-    def __init__(self, roster: Roster, journal: Journal) -> None:
+    def __init__(self, roster: Roster, journal: Journal, degree: int = 1) -> None:
         self._roster, self._journal = roster, journal
+        self.degree = degree
+        """Of a tensor-parallel replica that has lost nobody."""
         self.phase, self.phase_since = Phase.DOWN, 0.0
         self.generation = 0
         self.purpose: Purpose = "train"
@@ -72,11 +75,16 @@ class Group:
     def is_joinable(self) -> bool:
         return self.loop is not None and not self.loop.obstacle
 
+    @property
+    def replicas(self) -> list[int]:
+        """Their degrees, if the script has split its model."""
+        return degrees_of(self._roster.members) if self.loop and self.loop.tensor_parallel else []
+
     def learn(self, ready: Ready, now: float) -> None:
         if self.loop is None:
             self._startup_s = now - self.launched_at
             self.loop = ready
-        self.useful_workers = ready.micro_batches
+        self.useful_workers = ready.micro_batches * (self.degree if ready.tensor_parallel else 1)
         self.obstruct(ready.obstacle)
 
     def obstruct(self, obstacle: str) -> None:
@@ -137,12 +145,14 @@ class Group:
         is_fresh_grant = all(slot.opened_at >= self.phase_since for slot in slots)
         if is_fresh_grant and len(slots) < self.most and roster.is_opening(now, GATHER_S):
             return
-        slots = self._enough(
-            slots, [slot for slot in slots if roster.is_trusted(slot, now, free_disturbances=1)]
-        )
-        # As under torchrun, the ranks of one node are consecutive.
-        first_on_node = {slot.node: position for position, slot in reversed(list(enumerate(slots)))}
-        founders = [roster.enlist(slot) for slot in sorted(slots, key=lambda slot: first_on_node[slot.node])]
+        trusted = [slot for slot in slots if roster.is_trusted(slot, now, free_disturbances=1)]
+        slots = self._enough(slots, whole_replicas_first(trusted, self.degree))
+        # As under torchrun, the ranks of one node are consecutive, unless a replica needs them elsewhere.
+        founders = [
+            roster.enlist(slot, number, len(replica))
+            for number, replica in enumerate(form_replicas(slots, self.degree, roster.room))
+            for slot in replica
+        ]
         self.loop, self.launched_at = None, now
         self._form("train", founders, now, founding=True)
         self.restore_before = None
@@ -160,8 +170,9 @@ class Group:
             member.settled, member.broken, member.paused, member.handed_over = False, False, None, None
             if purpose != "hand_over":
                 member.rank, member.leads = rank, rank == 0
+        degrees = tuple(degrees_of(members) if founding else self.replicas)
         self._roster.actions.append(
-            Form(self.generation, purpose, tuple(members), founding, self.restore_before)
+            Form(self.generation, purpose, tuple(members), founding, self.restore_before, degrees)
         )
         phase = (
             Phase.HANDING_OVER if purpose == "hand_over" else Phase.RUNNING if founding else Phase.REGROUPING
@@ -171,16 +182,18 @@ class Group:
     def _repair(self, now: float) -> None:
         roster = self._roster
         survivors = [member for member in roster.members if member.has_state]
+        if self.loop and self.loop.tensor_parallel:
+            survivors = in_intact_replicas(survivors)
         if (
             not survivors
             or self.loop is None
-            or self.loop.sharded
+            or (self.loop.sharded and not self.loop.tensor_parallel)
             or any(each.finished for each in roster.members)
         ):
             self.stop(now)
             return
-        # One that was still joining may or may not have received the state.
-        for member in [member for member in roster.members if not member.has_state]:
+        # One that was still joining may or may not have received the state, and part of a replica is no use.
+        for member in [member for member in roster.members if member not in survivors]:
             roster.kill(member, now)
         if not (self.is_joinable and self._can_lead(survivors[0])):
             self._form("hand_over", survivors, now)

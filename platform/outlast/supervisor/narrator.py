@@ -59,10 +59,14 @@ class Narrator:
             if ready.step:
                 journal.storage_worked = True
                 self._once(now, "restored", f"Restored the state after step {ready.step}.", group.generation)
-        if ready.micro_batches < group.max_workers:
+        if group.degree > 1 and not ready.tensor_parallel:
+            message = "The spec has tensor_parallel, but the script does not call run.parallelize(), so "
+            self._once(now, "notice", f"{message}every worker holds the whole model.")
+        if ready.micro_batches * (group.degree if ready.tensor_parallel else 1) < group.max_workers:
             message = (
                 f"A step has {_count(ready.micro_batches, 'micro-batch', 'es')}, so the job uses no more "
-                "workers than that. A smaller micro_batch_size makes room for more."
+                f"{'replicas' if ready.tensor_parallel else 'workers'} than that. "
+                "A smaller micro_batch_size makes room for more."
             )
             self._once(now, "notice", message)
         if ready.obstacle:
@@ -129,13 +133,17 @@ class Narrator:
         progress.workers = [
             WorkerInfo(rank=each.rank or 0, node=each.slot.node, pid=each.pid or 0) for each in started
         ]
-        progress.world_size = len(started)
+        progress.world_size, progress.replicas = len(started), group.replicas
 
     def _announce(self, now: float) -> None:
         group, size = self._group, len(self._roster.members)
         if group.generation == self._announced_generation:
             return
         workers = _count(size, "worker")
+        if group.replicas:
+            workers += (
+                f", in {_count(len(group.replicas), 'replica')} of {'+'.join(map(str, group.replicas))}"
+            )
         if self._failed_at is not None:
             how = "in place" if group.in_place else "by a warm restart"
             message = f"Recovered {how} in {now - self._failed_at:.2f} s, with {workers}."

@@ -36,6 +36,9 @@ class Trainer:
     slot: Slot
     rank: int | None = None
     pid: int | None = None
+    replica: int = 0
+    degree: int = 1
+    """How many trainers its tensor-parallel replica was started with."""
     leads: bool = False
     """Whether the script has run as rank 0 in this process."""
     ready: Ready | None = None
@@ -82,6 +85,7 @@ class Form:
     founding: bool = False
     """Whether the members are still to be started."""
     restore_before: int | None = None
+    degrees: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Roster:
         """By rank."""
         self.actions: list[Action] = []
         """Decided, and not yet carried out."""
+        self.room: Counter[str] = Counter()
+        """The most slots that each node has been granted."""
         self._ids = count(1)
         self._shunned_until: dict[str, float] = {}
         self._disturbances: list[float] = []
@@ -138,6 +144,7 @@ class Roster:
         held = Counter(slot.node for slot in self.staying)
         if held == granted:
             return
+        self.room |= Counter(granted)
         for slot in sorted(self.slots.values(), key=_dispensability):
             if slot.leaving_since is None and held[slot.node] > granted.get(slot.node, 0):
                 slot.leaving_since = now
@@ -160,9 +167,9 @@ class Roster:
     def shun(self, node: str, now: float) -> None:
         self._shunned_until[node] = now + SHUN_NODE_S
 
-    def enlist(self, slot: Slot) -> Trainer:
+    def enlist(self, slot: Slot, replica: int = 0, degree: int = 1) -> Trainer:
         assert slot.trainer is None, f"{slot} is taken"
-        slot.trainer = Trainer(next(self._ids), slot)
+        slot.trainer = Trainer(next(self._ids), slot, replica=replica, degree=degree)
         return slot.trainer
 
     def kill(self, trainer: Trainer, now: float, notice: int | None = None, after_s: float = 0.0) -> None:

@@ -43,7 +43,9 @@ class CommandSupervisor(Supervisor):
         super().__init__(uplink, assignment, now)
         spec = assignment.spec
         hang_timeout = None if spec.hang_timeout == "auto" else spec.hang_timeout
-        self._coordinator = Coordinator(self._journal, assignment.directive, hang_timeout)
+        self._coordinator = Coordinator(
+            self._journal, assignment.directive, hang_timeout, assignment.spec.tensor_parallel
+        )
         self._slices = assignment.directive.slices
         self._fleet = Fleet(
             assignment, epoch, code, self._coordinator, on_news=self._news.set, on_output=self._pass_on

@@ -11,6 +11,8 @@ SETTINGS_VARIABLE = "OUTLAST_LOOP"
 MEMBERSHIP_VARIABLE = "OUTLAST_MEMBERSHIP"
 """The `Membership` that a trainer was started into. A newcomer has none."""
 CHECKPOINT_VARIABLE = "OUTLAST_CHECKPOINT_PATH"
+TENSOR_PARALLEL_VARIABLE = "OUTLAST_TENSOR_PARALLEL"
+"""The full degree. Without the platform it may give each replica's instead, as in 4+3."""
 
 LOOP_GROUPS = ("step", "evaluation", "exit")
 """The names under which the loop's own collectives appear in a pulse."""
@@ -64,6 +66,8 @@ class Membership(Message):
     """What to do once all members stand at the same point."""
     keepers: list[str] = field(default_factory=list)
     other_keepers: list[str] = field(default_factory=list)
+    degrees: list[int] = field(default_factory=list)
+    """How many consecutive ranks each tensor-parallel replica has."""
 
 
 @dataclass
@@ -126,6 +130,8 @@ class Ready(Message):
     obstacle: str
     """Why no newcomer could join this script while it runs. Empty when one can."""
     can_lead: bool
+    tensor_parallel: bool = False
+    """Whether it has split a model over the ranks of each replica."""
 
 
 @dataclass

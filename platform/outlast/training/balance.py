@@ -36,8 +36,11 @@ class Change(NamedTuple):
 
 
 class Balancer:
-    def __init__(self, size: int) -> None:
+    """A tensor-parallel replica counts as one rank, and `costs` are those of a micro-batch to each."""
+
+    def __init__(self, size: int, costs: Sequence[float] = ()) -> None:
         self._size = size
+        self._costs = costs if len(set(costs)) > 1 else ()
         self._paces: list[deque[Pace]] = [deque(maxlen=WINDOW_STEPS) for _ in range(size)]
         self._streaks = [0] * size
         self._slow: dict[int, Pace] = {}
@@ -53,8 +56,10 @@ class Balancer:
         """One each, and every further one to the rank that would be done with it soonest."""
         paces = [self._slow.get(rank, self._typical) for rank in range(self._size)]
         counts = [int(rank < micro_batches) for rank in range(self._size)]
-        soonest = sorted((pace.seconds(2), rank) for rank, pace in enumerate(paces))
-        for _ in range(micro_batches - self._size):
+        if self._costs:  # Nothing is timed then, so none needs a micro-batch to show its pace.
+            paces, counts = [Pace(cost, 0.0) for cost in self._costs], [0] * self._size
+        soonest = sorted((pace.seconds(counts[rank] + 1), rank) for rank, pace in enumerate(paces))
+        for _ in range(micro_batches - sum(counts)):
             rank = soonest[0][1]
             counts[rank] += 1
             heapq.heapreplace(soonest, (paces[rank].seconds(counts[rank] + 1), rank))
@@ -62,7 +67,7 @@ class Balancer:
 
     def observe(self, shares: Shares, inner_s: Sequence[float], outer_s: Sequence[float]) -> list[Change]:
         """Take one step's compute times, which leave out all waiting for other ranks."""
-        if self._size == 1 or not all(shares):
+        if self._size == 1 or self._costs or not all(shares):
             return []
         micro_batches = sum(map(len, shares))
         fair_share = micro_batches / self._size

@@ -1,6 +1,6 @@
 """Gradients gathered into flat buffers, and the two ways of summing those across ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -9,9 +9,10 @@ from outlast.training.channel import Channel, Pending
 from outlast.training.tree_sum import TreeSum, subtrees_of
 
 Shares = tuple[range, ...]
-"""The micro-batches of each rank."""
+"""The micro-batches of each replica."""
 
-_ALIGNMENT = 16
+BUCKET_BYTES = 25 << 20
+ALIGNMENT = 16
 """In elements. Vectorised and fused optimizer kernels want aligned gradients."""
 
 
@@ -23,8 +24,8 @@ class Bucket:
         self._channel = channel
         self._offsets = [0]
         for parameter in parameters:
-            self._offsets.append(self._offsets[-1] + _round_up(parameter.numel(), _ALIGNMENT))
-        self._slice_length = _round_up(-(-self._offsets[-1] // channel.size), _ALIGNMENT)
+            self._offsets.append(self._offsets[-1] + round_up(parameter.numel(), ALIGNMENT))
+        self._slice_length = round_up(-(-self._offsets[-1] // channel.size), ALIGNMENT)
         self.total = self._allocate()
         self.views = self._views_of(self.total)
         self._written = [False] * len(parameters)
@@ -49,6 +50,12 @@ class Bucket:
     def send_again(self) -> list[Pending]:
         """The second round, for a sum that needs one."""
         return []
+
+    def gradients(self, factor: float) -> list[torch.Tensor]:
+        """Each parameter's, once the sum is finished."""
+        if factor != 1:
+            self.total.mul_(factor)
+        return self.views
 
     def _write(self, views: list[torch.Tensor], index: int, gradient: torch.Tensor) -> None:
         if self._written[index]:
@@ -131,10 +138,31 @@ class ExactBucket(Bucket):
         return self._channel.all_gather(self.total, root.value)
 
 
+def divide(
+    parameters: Sequence[torch.Tensor], weigh: Callable[[torch.Tensor], int] = lambda each: each.nbytes
+) -> list[list[torch.Tensor]]:
+    """The parameters of each bucket."""
+    groups: list[list[torch.Tensor]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
+    for parameter in parameters:
+        kind = (parameter.dtype, parameter.device)
+        group, size = filling.get(kind, ([], 0))
+        if not group or size >= BUCKET_BYTES:
+            group, size = [], 0
+            groups.append(group)
+        group.append(parameter)
+        filling[kind] = (group, size + weigh(parameter))
+    return groups
+
+
+def replicated_buckets(parameters: Sequence[torch.Tensor], channel: Channel, exact: bool) -> list[Bucket]:
+    return [(ExactBucket if exact else Bucket)(group, channel) for group in divide(parameters)]
+
+
 @lru_cache(maxsize=8)
 def _subtrees_by_rank(shares: Shares) -> list[list[tuple[int, int]]]:
     return [subtrees_of(share, sum(map(len, shares))) for share in shares]
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple

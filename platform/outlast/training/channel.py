@@ -6,6 +6,7 @@ new membership ring.
 """
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -54,13 +55,15 @@ class Channel:
         generation: int,
         link: Link | None,
         device: torch.device = _CPU,
+        is_part: bool = False,
     ) -> None:
         self.name, self.rank, self.size = name, rank, size
         self._generation, self._link = generation, link
         self._backends: dict[str, Any] = {}
         self._entered = 0
         self._aborting = threading.Lock()
-        if link and device.type == "cuda":
+        self._parts: list[Channel] = []
+        if link and device.type == "cuda" and not is_part:
             # The script itself may be waiting for the GPU, and so for a collective that will never finish.
             link.on_superseded = self._abort_if_superseded
         self.store: dist.Store = self.call("connect", lambda: self._connect(open_store(), device))
@@ -94,14 +97,36 @@ class Channel:
             link=self._link,
         )
 
+    def among(
+        self, name: str, ranks: Sequence[int], device: torch.device = _CPU, *, lasting: bool = False
+    ) -> "Channel":
+        """Some of the ranks, this one included. Only a `lasting` channel outlives this generation."""
+        part = Channel(
+            name,
+            lambda: self.store,
+            rank=ranks.index(self.rank),
+            size=len(ranks),
+            generation=sys.maxsize if lasting else self._generation,
+            link=self._link,
+            device=device,
+            is_part=True,
+        )
+        if not lasting:
+            self._parts.append(part)
+        return part
+
     def abandon(self) -> None:
         """Whatever is unfinished may still write to its tensors, so those must not be used again."""
+        for part in self._parts:
+            part.abandon()
         self._abort_nccl()
         threading.Thread(target=self._backends.clear, name="outlast-abandon", daemon=True).start()
         if self._link:
             self._link.vitals.entered.pop(self.name, None)
 
     def _abort_nccl(self) -> None:
+        for part in self._parts:
+            part._abort_nccl()
         with self._aborting:
             if nccl := self._backends.pop("cuda", None):
                 nccl.abort()
@@ -161,6 +186,14 @@ class Channel:
                     self.check()  # An aborted collective finishes too, with garbage.
                 elif self._link and not work.is_completed():
                     self._sleep_until(work.get_future())
+                work.wait()
+                if then:
+                    then()
+
+    def join(self, operation: str, pending: Sequence[Pending]) -> None:
+        """As `finish`, but deaf to orders, and on a GPU only its stream waits."""
+        with self._waiting(operation):
+            for work, _, then in pending:
                 work.wait()
                 if then:
                     then()

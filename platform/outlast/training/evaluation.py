@@ -54,8 +54,10 @@ class Evaluation:
             means = None
             try:
                 channel = team.side_channel("evaluation")
+                team.confirm()
                 means = self._means(channel)
                 channel.vote(0, "run.evaluate")
+                team.confirm()
                 break
             except Interrupted as interruption:
                 team.lose_group(interruption)
@@ -65,12 +67,13 @@ class Evaluation:
     def _means(self, channel: Channel) -> dict[str, float]:
         samples = len(self._dataset)
         starts = range(0, samples, self._batch_size)
-        mine = starts[channel.rank :: channel.size]
+        team, replicas = self._team, self._team.layout.ranks
+        mine = starts[team.replica :: len(replicas)]
         padding = -(-len(starts) // channel.size) - len(mine) if self._tracked.lockstep else 0
         measured = []
-        with _evaluating(self._tracked.modules):
+        with _evaluating(self._tracked.modules), team.same_batch():
             for start in [*mine, *[0] * padding]:
-                channel.check()
+                team.check(channel)
                 indices = range(start, min(start + self._batch_size, samples))
                 reseed(self._device, self._seed, "evaluation", start)
                 values = self._measure(
@@ -78,10 +81,13 @@ class Evaluation:
                 )
                 named = values if isinstance(values, Mapping) else {_UNNAMED: values}
                 measured.append((len(indices), {name: float(value) for name, value in named.items()}))
-                self._team.advance()
+                team.advance()
         by_rank = channel.exchange(measured[: len(mine)], "run.evaluate")
+        by_replica = [by_rank[ranks.start] for ranks in replicas]
         # In the dataset's order, so that the sum rounds the same way at any world size.
-        batches = [by_rank[number % channel.size][number // channel.size] for number in range(len(starts))]
+        batches = [
+            by_replica[number % len(replicas)][number // len(replicas)] for number in range(len(starts))
+        ]
         return {
             name: _mean(name, batches) for name in dict.fromkeys(name for _, each in batches for name in each)
         }

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any, NoReturn, SupportsFloat
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from outlast.trainer.messages import Finding
 from outlast.training import replicas
 from outlast.training.balance import Balancer
-from outlast.training.buckets import Shares
+from outlast.training.buckets import Shares, replicated_buckets
 from outlast.training.buffers import StepBuffers
 from outlast.training.errors import Interrupted, LoopUsageError, NonFiniteLossError
 from outlast.training.feed import Feed, Key
@@ -107,9 +108,9 @@ class Gradients:
             try:
                 tally = yield from self._checked_gradients(outer_s)
                 ballot = self._saver.ballot(team.step + 1, leads=team.channel.rank == 0)
-                self.ballot = Ballot(
-                    team.channel.vote(ballot | (Ballot.PAUSE if team.pause_requested else 0))
-                )
+                outcome = team.channel.vote(ballot | (Ballot.PAUSE if team.pause_requested else 0))
+                team.confirm()
+                self.ballot = Ballot(outcome)
                 break
             except Interrupted as interruption:
                 team.lose_group(interruption)
@@ -120,6 +121,8 @@ class Gradients:
         self._reducer.commit((tally.used > 0).tolist(), factor)
         self._buffers.commit()
         self._tracked.offer_gradients()
+        if team.sharding:
+            team.sharding.offer_gradients()
         reseed(self._device, self._schedule.seed, "after", team.step)
         self._left_at = time.perf_counter()
         return tally.loss, tally.metrics()
@@ -127,19 +130,22 @@ class Gradients:
     def _checked_gradients(self, outer_s: float) -> Generator[Any, None, Tally]:
         team = self._team
         suspects: dict[int, range] = {}
-        """Ranks whose results were not finite, and the micro-batches that are being tried elsewhere."""
+        """Replicas whose results were not finite, and the micro-batches that are being tried elsewhere."""
+        if team.sharding:
+            yield from team.sharding.rehearse(self._rehearsal)
         while True:
             reducer = self._prepare()
             shares = self._balancer.shares(self._schedule.micro_batches(team.step))
             if suspects:
                 shares = (shares[-1], *shares[:-1])
             tally = yield from self._attempt(reducer, shares, outer_s)
-            if disagreement := replicas.compare(tally.digests.tolist(), team.arithmetic, "parameters"):
+            if disagreement := self._compare_parameters(tally):
                 team.denounce(disagreement)
             if tally.missed_gradient:
                 self._overlap = reducer.overlap = False
+                team.confirm()
                 continue
-            failing = {rank: shares[rank] for rank in tally.non_finite_ranks(shares)}
+            failing = {replica: shares[replica] for replica in tally.non_finite_replicas(shares)}
             self._overflows = 0 if math.isfinite(tally.loss) else self._overflows + 1
             if suspects:
                 self._judge_replay(suspects, failing, tally)
@@ -147,30 +153,46 @@ class Gradients:
                 if len(failing) == len(shares):
                     self._blame_the_code(failing, tally, "as did every other rank" if len(shares) > 1 else "")
                 suspects = failing
+                team.confirm()
                 continue
             self._rebalance(shares, tally)
             return tally
 
+    def _compare_parameters(self, tally: Tally) -> replicas.Disagreement | None:
+        team, layout = self._team, self._team.layout
+        if team.sharding is None:
+            return replicas.compare(tally.digests.tolist(), team.arithmetic, "parameters")
+        # Replicas of different degrees may round the gradients' norm differently, and so all that follows.
+        seats = [(len(ranks), place) for ranks in layout.ranks for place in range(len(ranks))]
+        by_degree = [f"{kind} {seat[0]}" for kind, seat in zip(team.arithmetic, seats, strict=True)]
+        by_seat = [f"{kind} {seat}" for kind, seat in zip(team.arithmetic, seats, strict=True)]
+        return replicas.compare(tally.digests.tolist(), by_degree, "parameters") or replicas.compare(
+            tally.shard_digests.tolist(), by_seat, "parameters"
+        )
+
     def _prepare(self) -> Reducer:
+        sharding, degrees = self._team.sharding, self._team.layout.degrees
         channel, trainable, reducer = self._team.channel, self._tracked.trainable(), self._reducer
         regrouped = reducer is None or reducer.channel is not channel
         if regrouped:
-            self._balancer = Balancer(channel.size)
+            self._balancer = Balancer(len(degrees), sharding.costs() if sharding else ())
             self._known_metrics: list[Metric] = []
         if reducer is None or regrouped or [*map(id, trainable)] != [*map(id, reducer.trainable)]:
             if reducer:
                 reducer.close()
             for parameter in self._tracked.parameters:
                 parameter.grad = None
-            reducer = self._reducer = Reducer(trainable, channel, exact=self._exact, overlap=self._overlap)
+            buckets = sharding.buckets if sharding else partial(replicated_buckets, exact=self._exact)
+            reducer = self._reducer = Reducer(trainable, channel, buckets, overlap=self._overlap)
+            self._team.confirm()
         if self._tracked.scaler:
             # Its scale exists only once it has been used, and a rank may have no micro-batch.
             self._tracked.scaler.scale(torch.zeros((), device=self._device))
         return reducer
 
     def _attempt(self, reducer: Reducer, shares: Shares, outer_s: float) -> Generator[Any, None, Tally]:
-        channel = reducer.channel
-        share = shares[channel.rank]
+        team, channel = self._team, reducer.channel
+        share = shares[team.replica]
         started = time.perf_counter()
         reducer.begin(shares)
         self._buffers.begin()
@@ -180,20 +202,27 @@ class Gradients:
         if self._tracked.lockstep:
             for _ in range(max(map(len, shares)) - len(share)):
                 yield from self._run(reducer, share[-1] if share else 0, padding=True)
-        finite = reducer.send_rest()
+        reducer.send_rest()
+        if team.sharding:
+            team.sharding.compare_ranks([each.loss for each in done if each.weight and each.loss is not None])
+        finite = reducer.check_sent()
         tally = Tally(channel, sum(map(len, shares)), len(reducer.used), self._known_metrics)
-        for micro_batch in done:
+        for micro_batch in done if team.speaks_for_replica else ():
             if micro_batch.weight:
                 tally.weights[micro_batch.index] = micro_batch.weight
                 tally.losses[micro_batch.index] = float(micro_batch.loss)  # type: ignore[arg-type]
             for metric, value in micro_batch.metrics:
                 tally.record(metric, micro_batch.index, float(value))
-        tally.bad_gradients[channel.rank] = not finite
+        tally.bad_gradients[team.replica] = not finite
         tally.inner_seconds[channel.rank] = time.perf_counter() - started
         tally.outer_seconds[channel.rank] = outer_s
         if channel.size > 1:
             tally.digests[channel.rank] = int(self._tracked.parameter_digest())
-        first_owner = next(rank for rank, each in enumerate(shares) if 0 in each)
+        if team.sharding and len(shares) > 1:
+            tally.shard_digests[channel.rank] = int(self._tracked.shard_digest())
+        first_owner = next(
+            ranks.start for ranks, each in zip(team.layout.ranks, shares, strict=True) if 0 in each
+        )
         reducer.finish(
             self._buffers.share(channel, first_owner) + tally.send(reducer.used, reducer.missed_gradient)
         )
@@ -214,16 +243,29 @@ class Gradients:
                     scaler.scale(weighted) if scaler and weighted is not None else weighted, micro_index, last
                 )
 
-        reducer.channel.check()
+        self._team.check(reducer.channel)
+        return (yield from self._offer(micro_index, propagate, counts=not padding))
+
+    def _rehearsal(self) -> Generator[Any, None, torch.Tensor]:
+        self._buffers.begin()
+        micro_batch = yield from self._offer(0, lambda loss, weight: None, counts=False)
+        assert micro_batch.loss is not None
+        return micro_batch.loss
+
+    def _offer(
+        self, micro_index: int, propagate: Callable[[torch.Tensor, float], None], counts: bool
+    ) -> Generator[Any, None, MicroBatch]:
+        step, schedule = self._team.step, self._schedule
         batch = self._feed.get(
-            (step, micro_index), lambda: self._forecast(step, micro_index), foreseen=not padding
+            (step, micro_index), lambda: self._forecast(step, micro_index), foreseen=counts
         )
         reseed(self._device, schedule.seed, "compute", step, micro_index)
         self._current = micro_batch = MicroBatch(
             micro_index, schedule.micro_batch_length(step, micro_index), propagate
         )
         try:
-            yield batch
+            with self._team.same_batch():
+                yield batch
         finally:
             self._current = None
         if micro_batch.loss is None:
@@ -231,34 +273,38 @@ class Gradients:
                 f"step.backward() was not called for a micro-batch of step {step}. "
                 "To leave one out, call step.backward(loss, weight=0)"
             )
-        self._buffers.after_micro_batch(first=micro_index == 0 and not padding)
+        self._buffers.after_micro_batch(first=micro_index == 0 and counts)
         self._team.advance()
         return micro_batch
 
     def _forecast(self, step: int, micro_index: int) -> Iterator[Key]:
-        balancer, rank = self._balancer, self._team.channel.rank
+        balancer, replica = self._balancer, self._team.replica
         yield step, micro_index
         for later in range(step, self._total_steps):
-            share = balancer.shares(self._schedule.micro_batches(later))[rank]
+            share = balancer.shares(self._schedule.micro_batches(later))[replica]
             yield from ((later, index) for index in share if (later, index) > (step, micro_index))
 
     def _judge_replay(self, suspects: dict[int, range], failing: dict[int, range], tally: Tally) -> None:
         """The same micro-batches failing elsewhere convict the code. Anything else convicts the machine."""
-        if repeated := {rank: share for rank, share in suspects.items() if share in failing.values()}:
-            second = next(rank for rank, share in failing.items() if share == repeated[min(repeated)])
+        ranks = self._team.layout.ranks
+        if repeated := {each: share for each, share in suspects.items() if share in failing.values()}:
+            second = next(
+                ranks[each][0] for each, share in failing.items() if share == repeated[min(repeated)]
+            )
             self._blame_the_code(repeated, tally, f"and so did rank {second} when it replayed that")
         evidence = (
             f"it computed NaN or infinity in step {self._team.step}, which another rank's replay did not"
         )
-        self._team.denounce(replicas.Disagreement("corrupt", list(suspects), evidence))
+        accused = [rank for each in suspects for rank in ranks[each]]
+        self._team.denounce(replicas.Disagreement("corrupt", accused, evidence))
 
     def _blame_the_code(self, failing: dict[int, range], tally: Tally, confirmation: str) -> NoReturn:
-        rank = min(failing)
-        bad_losses = [index for index in failing[rank] if not math.isfinite(tally.losses[index])]
+        rank, share = self._team.layout.ranks[min(failing)][0], failing[min(failing)]
+        bad_losses = [index for index in share if not math.isfinite(tally.losses[index])]
         if bad_losses:
             what = f"a loss of {tally.losses[bad_losses[0]]} for micro-batch {bad_losses[0]}"
         else:
-            what = f"NaN or infinite gradients for micro-batches {list(failing[rank])}"
+            what = f"NaN or infinite gradients for micro-batches {list(share)}"
         # The rank that raises is the one that the job's failure names.
         if self._team.link and self._team.channel.rank != rank:
             self._team.link.await_end()
@@ -270,9 +316,11 @@ class Gradients:
         team = self._team
         if self._tracked.lockstep:
             return
+        firsts = [ranks.start for ranks in team.layout.ranks]
         for change in self._balancer.observe(
-            shares, tally.inner_seconds.tolist(), tally.outer_seconds.tolist()
+            shares, tally.inner_seconds[firsts].tolist(), tally.outer_seconds[firsts].tolist()
         ):
-            if team.link and team.channel.rank == 0:
+            # The ranks of a replica wait for each other in every layer, so their times name no culprit.
+            if team.link and team.channel.rank == 0 and not team.sharding:
                 evidence = f"it computes {change.ratio:.1f} times as long as the typical rank"
                 team.link.send(Finding(team.generation, change.kind, [change.rank], evidence))

@@ -104,9 +104,12 @@ class Loop:
             self._restored_fingerprint = self._tracked.fingerprint()
         if team.link:
             team.link.vitals.steps_done = 0
-            if team.standing is Standing.FOUNDER and team.world_size > self._schedule.micro_batches(0):
+            if team.standing is Standing.FOUNDER and team.world_size > self._useful_workers():
                 team.purpose = "pause"
             self._announce()
+
+    def _useful_workers(self) -> int:
+        return self._schedule.micro_batches(0) * (self._team.full_degree if self._team.sharding else 1)
 
     def _announce(self) -> None:
         assert self._team.link
@@ -120,6 +123,7 @@ class Loop:
                 sharded=self._tracked.sharded,
                 obstacle=self._obstacle,
                 can_lead=bool(self._team.leader_hooks),
+                tensor_parallel=self._tracked.tensor_parallel,
             )
         )
 
@@ -137,6 +141,7 @@ class Loop:
                     return True
                 if saver.enabled:
                     self._store_final()
+                    team.confirm()
                 return False
             except Interrupted as interruption:
                 team.lose_group(interruption)

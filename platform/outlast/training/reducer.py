@@ -1,30 +1,30 @@
 """Summing gradients over all micro-batches of all ranks, while the last backward pass is still running."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
-from outlast.training.buckets import Bucket, ExactBucket, Shares
+from outlast.training.buckets import Bucket, Shares
 from outlast.training.channel import Channel, Pending
 from outlast.training.errors import Interrupted, LoopUsageError
 from outlast_checkpoint.tree.objects import is_dtensor, local_part
 
-BUCKET_BYTES = 25 << 20
+MakeBuckets = Callable[[Sequence[torch.Tensor], Channel], list[Bucket]]
 
 
 class Reducer:
     """For one group and one set of trainable parameters."""
 
     def __init__(
-        self, trainable: Sequence[torch.Tensor], channel: Channel, *, exact: bool, overlap: bool
+        self, trainable: Sequence[torch.Tensor], channel: Channel, make_buckets: MakeBuckets, *, overlap: bool
     ) -> None:
         self.trainable, self.channel, self.overlap = trainable, channel, overlap
         # FSDP reduces its own.
         self._sharded = [parameter for parameter in trainable if is_dtensor(parameter)]
         replicated = [parameter for parameter in reversed(trainable) if not is_dtensor(parameter)]
-        self._buckets = [(ExactBucket if exact else Bucket)(group, channel) for group in _divide(replicated)]
+        self._buckets = make_buckets(replicated, channel)
         self.used = [False] * len(replicated)
         self.missed_gradient = False
         """A gradient came after its bucket had been sent, as with re-entrant activation checkpointing."""
@@ -109,11 +109,13 @@ class Reducer:
         except Interrupted as interruption:  # It must not escape through the script's call to backward.
             self._interruption = interruption
 
-    def send_rest(self) -> bool:
-        """Returns whether this rank's own gradients were all finite."""
+    def send_rest(self) -> None:
         self._is_open = False
         while self._sent < len(self._buckets):
             self._send_next()
+
+    def check_sent(self) -> bool:
+        """Returns whether this rank's own gradients were all finite."""
         if self._interruption:
             raise self._interruption
         self._checksums += [
@@ -129,28 +131,12 @@ class Reducer:
     def commit(self, used_anywhere: Sequence[bool], factor: float) -> None:
         used = iter(used_anywhere)
         for bucket in self._buckets:
-            if factor != 1:
-                bucket.total.mul_(factor)
-            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                parameter.grad = view if next(used) else None
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients(factor), strict=True):
+                parameter.grad = gradient if next(used) else None
         for parameter in self._sharded:
             if parameter.grad is not None:
                 # FSDP took the mean over ranks, where the weights already make the sum a mean.
                 local_part(parameter.grad).mul_(factor * self.channel.size)
-
-
-def _divide(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    groups: list[list[torch.Tensor]] = []
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
-    for parameter in parameters:
-        kind = (parameter.dtype, parameter.device)
-        group, size = filling.get(kind, ([], 0))
-        if not group or size >= BUCKET_BYTES:
-            group, size = [], 0
-            groups.append(group)
-        group.append(parameter)
-        filling[kind] = (group, size + parameter.nbytes)
-    return groups
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ from outlast.training.team import Standing, Team
 from outlast.training.tracked import Tracked
 
 Hook = TypeVar("Hook", bound=Callable[[], object])
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def init(seed: int = 0, *, exact: bool = False) -> "Run":
@@ -71,6 +72,50 @@ class Run:
     def world_size(self) -> int:
         """As of now: it may change from one step to the next."""
         return self._team.world_size
+
+    @property
+    def replicas(self) -> tuple[int, ...]:
+        """How many consecutive ranks each copy of the model is split over: 1 until `parallelize`."""
+        return self._team.layout.degrees
+
+    @property
+    def degree(self) -> int:
+        """Of this rank's replica."""
+        return self.replicas[self._team.replica]
+
+    def parallelize(self, model: Model, plan: Any) -> Model:
+        """Split `model` in place over the ranks of each replica, as torch's `parallelize_module` would.
+
+        `plan` maps paths of submodules, which may have wildcards, to ColwiseParallel() or RowwiseParallel().
+        Call it on every rank, once the model has its first weights and before it is tracked.
+        """
+        from outlast.parallel.tensor.planning import read_plan
+
+        team, tracked = self._team, self._tracked
+        if self._loop or {*map(id, tracked.parameters)} & {*map(id, model.parameters())}:
+            raise LoopUsageError("run.parallelize() must come before the model is given to run.track()")
+        stretches, replicated = read_plan(model, plan, team.full_degree)
+        if team.full_degree == 1:
+            return model
+        if self._exact:
+            raise LoopUsageError(
+                "exact=True cannot be combined with tensor parallelism: "
+                "a split layer adds in an order that depends on the degree"
+            )
+        if team.sharding is None:
+            from outlast.parallel.tensor.sharding import Sharding
+
+            tracked.tensor_parallel = True
+            team.lay_out()
+            team.sharding = Sharding(team, tracked, self.device)
+        team.sharding.apply(model, stretches, replicated)
+        return model
+
+    def full_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The state dict that `model` would have unsharded, copied to the CPU. Call it on every rank."""
+        sharding = self._team.sharding
+        state = sharding.whole_tensors(model) if sharding else model.state_dict().items()
+        return {name: each.to("cpu", copy=True) if torch.is_tensor(each) else each for name, each in state}
 
     def track(self, **state: Any) -> None:
         """Keep these through failures, and restore them now if the run has a checkpoint.
@@ -118,6 +163,8 @@ class Run:
         schedule = Schedule(count_samples(data), batch_size, micro_batch_size, self._seed, shuffle, drop_last)
         total_steps = _total_steps(schedule, steps, epochs)
         self._tracked.begin()
+        if self._team.sharding:
+            self._team.sharding.begin()
         if self._exact and self._tracked.lockstep:
             raise LoopUsageError(
                 "exact=True needs replicated state and ordinary BatchNorm: "
@@ -137,6 +184,8 @@ class Run:
         return self._loop.steps()
 
     def _obstacle_to_joining(self) -> str:
+        if self._tracked.tensor_parallel:
+            return "its model is split over the ranks of each replica"
         if self._tracked.sharded:
             return "its state is sharded"
         if self._team.inherited_group:

@@ -20,13 +20,16 @@ class Tally:
     def __init__(self, channel: Channel, micro_batches: int, parameters: int, known: list[Metric]) -> None:
         """`known` lists the metrics that all ranks have heard of. It grows here."""
         self._channel, self._known = channel, known
-        sizes = [2 * micro_batches, 4 * channel.size, 2, parameters, 2 * len(known) * micro_batches]
+        sizes = [2 * micro_batches, 5 * channel.size, 2, parameters, 2 * len(known) * micro_batches]
         self._cells = np.zeros(sum(sizes))
         by_micro_batch, by_rank, self._flags, self.used, metrics = np.split(
             self._cells, np.cumsum(sizes[:-1])
         )
         self.weights, self.losses = by_micro_batch.reshape(2, -1)
-        self.inner_seconds, self.outer_seconds, self.bad_gradients, self.digests = by_rank.reshape(4, -1)
+        self.inner_seconds, self.outer_seconds, self.digests, self.shard_digests, self.bad_gradients = (
+            by_rank.reshape(5, -1)
+        )
+        """The last is by replica."""
         self._metrics = dict(zip(known, metrics.reshape(len(known), 2, micro_batches), strict=True))
         self._unannounced: list[tuple[Metric, int, float]] = []
 
@@ -55,13 +58,13 @@ class Tally:
                 self._metrics[metric] = np.zeros((2, len(self.weights)))
             self.record(metric, micro_index, value)
 
-    def non_finite_ranks(self, shares: Sequence[range]) -> list[int]:
+    def non_finite_replicas(self, shares: Sequence[range]) -> list[int]:
         """Losses come first, because FSDP spreads one rank's bad gradients to all."""
         if math.isfinite(self.losses.sum()):
             return np.flatnonzero(self.bad_gradients).tolist()
         return [
-            rank
-            for rank, share in enumerate(shares)
+            replica
+            for replica, share in enumerate(shares)
             if not np.isfinite(self.losses[share.start : share.stop]).all()
         ]
 

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from enum import StrEnum
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,13 @@ from outlast.trainer.messages import Broken, Finding, HandedOver, Membership, Pa
 from outlast.training import default_group, replicas
 from outlast.training.channel import TIMEOUT, Channel
 from outlast.training.errors import Interrupted
+from outlast.training.layout import Layout, asked_degrees, degrees_without_supervisor
 from outlast.training.positions import Move, Position, next_move
 from outlast.training.saving import Saver
 from outlast.training.tracked import Tracked
+
+if TYPE_CHECKING:
+    from outlast.parallel.tensor.sharding import Sharding
 
 
 class Standing(StrEnum):
@@ -54,7 +58,11 @@ class Team:
         """This step's evaluations, by operation, for a newcomer that has to catch up."""
         self.joinable = True
         self.inherited_group = dist.is_initialized()
-        self._aligned = self._lost = False
+        self._asked_degrees = asked_degrees()
+        self.full_degree = max(self._asked_degrees)
+        self._degrees: list[int] = []
+        self.sharding: Sharding | None = None
+        self._aligned = self._lost = self._replica_has_left = False
         self._side_channels: dict[str, Channel] = {}
 
     def found(self, membership: Membership | None) -> None:
@@ -75,8 +83,16 @@ class Team:
         self.channel = Channel(
             "step", lambda: store, rank=rank, size=size, generation=0, link=None, device=self._device
         )
+        self.lay_out(degrees_without_supervisor(self._asked_degrees, size))
         if not self.inherited_group:
             default_group.install(store, self.rank, self.world_size, self._device)
+
+    def lay_out(self, degrees: list[int] | None = None) -> None:
+        """Until the script has split a model, every rank is a replica."""
+        self._degrees = degrees or self._degrees
+        self.layout = Layout(self._degrees if self._tracked.tensor_parallel else [1] * self.channel.size)
+        self.replica = self.layout.replica_of(self.channel.rank)
+        self.speaks_for_replica = self.layout.place_of(self.channel.rank) == 0
 
     def side_channel(self, name: str) -> Channel:
         if name not in self._side_channels:
@@ -89,6 +105,7 @@ class Team:
 
     def align(self, *, holds_result: bool = False, restful: bool = True) -> bool:
         """Return once this rank can go on with its group: True if with the result that it holds."""
+        self._meet_replica()
         while self._lost or self._superseded() or not self._aligned:
             try:
                 if self._lost or self._superseded():
@@ -111,6 +128,30 @@ class Team:
             except Interrupted as interruption:
                 self.lose_group(interruption)
         return False
+
+    def same_batch(self) -> AbstractContextManager[None]:
+        """While the script computes a batch that all ranks of this replica have been given."""
+        return self.sharding.replica.in_step() if self.sharding else nullcontext()
+
+    def check(self, channel: Channel) -> None:
+        """Give up on work that a change of members has made pointless, if no other rank depends on it."""
+        if not self.sharding:
+            channel.check()
+
+    def confirm(self) -> None:
+        """Raises if what this rank has just done was interrupted on another rank of its replica."""
+        if self._meet_replica():
+            raise Interrupted
+
+    def _meet_replica(self) -> bool:
+        """A replica leaves its group as one, or some of its ranks would wait in a layer for the others."""
+        if self.sharding is None or self._replica_has_left:
+            return False
+        is_leaving = self._lost or (self.link is not None and self.link.has_superseded(self.generation))
+        self._replica_has_left = self._lost = any(
+            self.sharding.replica.meet("the loop's next stage", is_leaving)
+        )
+        return self._replica_has_left
 
     @property
     def aligned(self) -> bool:
@@ -164,6 +205,8 @@ class Team:
         raise Interrupted
 
     def _superseded(self) -> bool:
+        if self.sharding and not self._replica_has_left:
+            return False
         return self.link is not None and self.link.has_superseded(self.generation)
 
     def _regroup(self) -> None:
@@ -186,6 +229,7 @@ class Team:
             link=self.link,
             device=self._device,
         )
+        self.lay_out(membership.degrees)
         self._saver.regroup(membership, self.channel)
         if membership.purpose == "hand_over" or self.inherited_group:
             return

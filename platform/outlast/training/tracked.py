@@ -10,6 +10,7 @@ from torch import nn
 
 from outlast.training.errors import LoopUsageError
 from outlast_checkpoint import tree
+from outlast_checkpoint.parts import part_of
 from outlast_checkpoint.tree.objects import is_dtensor, local_part, parameters_of
 
 Kind = TypeVar("Kind")
@@ -23,11 +24,15 @@ class Tracked:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.parameters: list[torch.Tensor] = []
         self.scaler: torch.amp.GradScaler | None = None
-        self.sharded = False
+        self.has_dtensors = self.tensor_parallel = False
         self.lockstep = False
         """Whether the forward pass has collectives, so that all ranks must run it equally often."""
         self.awaits_update = False
         """Whether a step has ended with gradients that no optimizer has used yet."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.has_dtensors or self.tensor_parallel
 
     def add(self, state: Mapping[str, Any]) -> None:
         if repeated := state.keys() & self.state.keys():
@@ -61,8 +66,10 @@ class Tracked:
         self.scaler = next(
             (scaler for scaler in self._find(torch.amp.GradScaler) if scaler.is_enabled()), None
         )
-        self.sharded = any(map(is_dtensor, self.parameters))
-        self.lockstep = self.sharded or any(isinstance(module, nn.SyncBatchNorm) for module in self.modules)
+        self.has_dtensors = any(map(is_dtensor, self.parameters))
+        self.lockstep = self.has_dtensors or any(
+            isinstance(module, nn.SyncBatchNorm) for module in self.modules
+        )
 
     def begin(self) -> None:
         """The script has set everything up, and the loop starts."""
@@ -117,7 +124,10 @@ class Tracked:
             )
 
     def parameter_digest(self) -> torch.Tensor:
-        return digest(parameter for parameter in self.parameters if not is_dtensor(parameter))
+        return digest(each for each in self.parameters if not is_dtensor(each) and not part_of(each))
+
+    def shard_digest(self) -> torch.Tensor:
+        return digest(filter(part_of, self.parameters))
 
     def replica_digest(self) -> int:
         """Of all that must be equal on every rank: parameters and optimizer state."""

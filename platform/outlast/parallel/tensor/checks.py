@@ -1,0 +1,138 @@
+"""Evidence that the split model trains as the whole one would. A plan alone cannot show that."""
+
+import inspect
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from outlast.parallel.tensor.layers import LiveStretch, SplitLayer
+from outlast.parallel.tensor.replica import Replica
+from outlast.parallel.tensor.styles import PlanError
+from outlast.training.errors import LoopUsageError
+
+Forward = Callable[[], Generator[Any, None, torch.Tensor]]
+"""Has the script compute one and the same micro-batch, and returns its loss."""
+
+_GPU_TOLERANCE = 2e-3
+"""Matrices of other shapes get other kernels, and TF32 keeps ten bits."""
+_NORM_TOLERANCE = 0.02
+_NOISE = 1e-4
+"""Of the largest norm. A gradient that is zero but for rounding need not be the same twice."""
+
+
+def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
+    """Run a micro-batch with whole activations, as the unsharded model would, and again with split ones."""
+    stretches, losses, seen = list(LiveStretch.everywhere), [], []
+    for whole in (True, False):
+        with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for stretch in stretches:
+                stack.enter_context(stretch.rehearsing(whole))
+            losses.append((yield from forward()))
+            seen.append({each: each.seen[0] for each in stretches if each.seen})
+    wrong = [each for each, was in seen[0].items() if each in seen[1] and _differ(was, seen[1][each])]
+    first = min(wrong, key=lambda each: each.seen_at, default=None)
+    coarsest = max(_tolerance(each) for each in [*seen[0].values(), losses[0]])
+    mine = [first.seen_at, first.name] if first else None
+    verdicts = replica.meet("the rehearsal", [mine, _differ(losses[0], losses[1], coarsest)])
+    if culprits := [culprit for culprit, _ in verdicts if culprit]:
+        raise PlanError(
+            f"Split, the model computes something else between {min(culprits)[1]}. Between those layers it "
+            "must treat each head or feature by itself, and take their number from the tensor, as in "
+            "view(batch, length, -1, head_dim). Say what a fused layer holds with "
+            "outlast.parallel.ColwiseParallel(head_dim=..., fused=...). Or keep the activations whole: "
+            "output_layouts=Replicate() on these columns, and input_layouts=Replicate() on this row"
+        )
+    if any(loss_differs for _, loss_differs in verdicts):
+        raise PlanError(
+            "One micro-batch gave two different losses. Either the output of a ColwiseParallel layer is used "
+            "by something other than its RowwiseParallel layer, or the inner loop draws from a generator or "
+            "iterator of its own, which the ranks of a replica would not keep in step"
+        )
+
+
+def _tolerance(tensor: torch.Tensor) -> float:
+    return max(math.sqrt(torch.finfo(tensor.dtype).eps), _GPU_TOLERANCE * tensor.is_cuda)
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float | None = None) -> bool:
+    if first.shape != second.shape:
+        return True
+    error = (first.double() - second.double()).norm()
+    return bool(error > (tolerance or _tolerance(first)) * first.double().norm())
+
+
+def find_disagreement(replica: Replica, loss: float, norms: Sequence[tuple[str, torch.Tensor]]) -> str:
+    """All ranks of a replica must have the same loss, and the same gradients for what they all hold whole."""
+    mine = torch.tensor([loss], dtype=torch.float64, device="cpu")
+    if norms:
+        mine = torch.cat([mine, torch.stack([each.double() for _, each in norms]).cpu()])
+    rows = replica.compare(mine, "the comparison of gradients")
+    largest, spread = rows.abs().amax(0), rows.amax(0) - rows.amin(0)
+    floor = _NOISE * largest[1:].max() if norms else 0.0
+    if not rows.isfinite().all():
+        return ""
+    if spread[0] > _NORM_TOLERANCE * largest[0]:
+        return (
+            "The ranks of one replica computed different losses. They must run the same code on the same "
+            "batch: do not use run.rank, a generator of your own, or a split layer's weight in the forward "
+            "pass"
+        )
+    differs = (spread[1:] > _NORM_TOLERANCE * largest[1:]) & (spread[1:] > floor)
+    if names := [name for (name, _), is_wrong in zip(norms, differs.tolist(), strict=True) if is_wrong]:
+        return (
+            "The ranks of one replica computed different gradients for "
+            f"{', '.join(names[:3])}{f' and {len(names) - 3} more' * (len(names) > 3)}, which they all hold "
+            "whole. Something outside the plan works on each rank's own heads or features. If it is a norm "
+            "of queries or keys, give it outlast.parallel.ReplicatedParallel(). If it is a Linear layer, "
+            "give it ColwiseParallel()"
+        )
+    return ""
+
+
+def refuse_equal_shards(replica: Replica, layers: Sequence[SplitLayer]) -> None:
+    """All ranks have one seed, so the first weights that are drawn after the split are the same on each."""
+    changed = [each.start() if each.start() != each.given_start else [] for each in layers]
+    first, second, *_ = replica.meet("run.steps()", changed)
+    if any(one == other and len(set(one)) > 2 for one, other in zip(first, second, strict=True)):
+        raise LoopUsageError(
+            "The ranks of one replica have the same values in their parts of the weights, so the model was "
+            "initialised after run.parallelize(). Initialise it before, or load whole weights with "
+            "load_state_dict"
+        )
+
+
+def refuse_unless_elementwise(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> None:
+    """Try it on a small matrix, whole and in two parts."""
+    name, device = type(optimizer).__name__, group["params"][0].device
+    values = torch.randn(4, 6, 6, generator=torch.Generator().manual_seed(0), device="cpu").to(device).float()
+    try:
+        whole, parts = (_train(optimizer, group, values.split(rows, 1)) for rows in ([6], [2, 4]))
+    except Exception as error:
+        raise LoopUsageError(
+            f"{name} could not be tried on a small matrix, so it may not work on split parameters: {error!r}"
+        ) from error
+    if not torch.allclose(whole, parts, rtol=1e-4, atol=1e-6):
+        raise LoopUsageError(
+            f"{name} updates a parameter from more than each element's own gradient, so on a rank's part it "
+            "would compute something else. Give the split parameters to an optimizer such as AdamW or SGD"
+        )
+
+
+def _train(
+    like: torch.optim.Optimizer, group: Mapping[str, Any], pieces: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Each piece holds a parameter's first values, and then its gradients."""
+    accepted = inspect.signature(type(like)).parameters
+    defaults = {name: value for name, value in like.defaults.items() if name in accepted}
+    results = []
+    for values, *gradients in pieces:
+        parameter = torch.nn.Parameter(values.clone())
+        optimizer = type(like)([{**group, "params": [parameter], "lr": 0.1}], **defaults)
+        for gradient in gradients:
+            parameter.grad = gradient.clone()
+            optimizer.step()
+        results.append(parameter.detach())
+    return torch.cat(results)

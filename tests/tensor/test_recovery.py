@@ -1,0 +1,57 @@
+"""A damaged replica on a real cluster."""
+
+import os
+import signal
+from itertools import groupby
+
+import pytest
+import torch
+
+from support.cluster import Cluster
+from support.training import LONG, Trial
+
+SPEC = {"workers": {"min": 3, "max": 4}, "tensor_parallel": 2}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(nodes=4) as cluster:
+        yield cluster
+
+
+def test_faults_in_every_phase_lose_no_step_while_one_replica_is_intact(cluster, tmp_path):
+    faults = [
+        {"at": "forward", "step": 2, "rank": 1},
+        {"at": "evaluate", "step": 5, "rank": 2},
+        {"at": "after vote", "step": 8, "rank": 0},
+        {"at": "reduce", "step": 10, "rank": 3},
+    ]
+    trial = Trial(tmp_path, "split_loop.py", split=True, steps=12, faults=faults).submit(cluster, **SPEC)
+    assert trial.finish().restarts == len(faults), trial.story()
+    trial.assert_undisturbed()
+    trial.assert_no_step_ran_twice()
+
+
+def test_2_2_to_2_1_and_back_ends_with_the_weights_of_one_unsharded_process(cluster, tmp_path):
+    trial = Trial(tmp_path / "split", "split_loop.py", split=True, **LONG)
+    reference = Trial(tmp_path / "whole", "split_loop.py", steps=LONG["steps"])
+    trial.out.mkdir()
+    reference.out.mkdir()
+    status = trial.submit(cluster, **SPEC).until_training(4)
+    assert status.replicas == [2, 2]
+    node = next(each for each in cluster.client.nodes() if each.id == status.workers[1].node)
+    os.kill(node.pid, signal.SIGKILL)
+    assert trial.until_training(3).replicas == [2, 1]
+    trial.until_training(3)
+    cluster.run("up", "--nodes", 4)
+    assert trial.until_training(4).replicas == [2, 2]
+    assert trial.finish().restarts == 1
+
+    reference.run_alone()
+    torch.testing.assert_close(trial.weights(), reference.weights(), rtol=0, atol=1e-9)
+    trial.assert_no_step_ran_twice()
+    steps = trial.trace("step")
+    assert [key for key, _ in groupby(each["replicas"] for each in steps)] == [[2, 2], [2, 1], [2, 2]]
+    reduced = [each for each in steps if each["replicas"] == [2, 1] and each["samples"] == 6]
+    assert {each["share"] for each in reduced if each["degree"] == 1} == {1}
+    assert "in 2 replicas of 2+1" in trial.events("recovered")[0]
