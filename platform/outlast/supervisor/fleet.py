@@ -53,7 +53,7 @@ class Fleet:
             resume_from=assignment.resume_from,
             uses_gpu=assignment.gpus_per_worker > 0 or assignment.uses_slices,
         )
-        self._shared_path = SharedPath(assignment.checkpoint_path)
+        self._shared_path = SharedPath(assignment.checkpoint_path, has_run=bool(assignment.progress.workdir))
         self._workers: dict[Slot, Any] = {}
         self._heard_at: dict[Slot, float] = {}
         self._store: tuple[Slot, int] | None = None

@@ -7,8 +7,9 @@ from typing import Any
 
 
 class SharedPath:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, *, has_run: bool) -> None:
+        """`has_run`: an earlier supervisor had workers, so the folder exists wherever they were."""
+        self._url, self._has_run = url, has_run
         path = url.removeprefix("file://")
         self._folder = None if "://" in path else Path(path)
         # Beside the run's folder, because scripts take whatever is inside it for a checkpoint.
@@ -24,6 +25,11 @@ class SharedPath:
             return None
         async with self._marking:
             if self._marked_from is None:
+                if self._has_run and not await worker.sees_mark.remote(self._folder):
+                    return (
+                        f"this run's folder {self._folder} is not on node {node[:8]}, where it would start "
+                        "again from nothing. If the folder was deleted on purpose, submit a new run"
+                    )
                 await worker.leave_mark.remote(self._folder, self.mark)
                 self._marked_from = node
                 return None
