@@ -1,7 +1,7 @@
 """The faults. Each harms one job, yields what it did once that has taken effect, and then undoes it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -160,7 +160,7 @@ class Fault:
     restarts: bool = False
     """A script without the loop always starts again after it."""
     is_ambiguous: bool = False
-    """Three such in a row would rightly stop a script that reports no steps."""
+    """As the platform's verdict goes."""
 
 
 FAULTS = {
@@ -176,14 +176,24 @@ FAULTS = {
 }
 
 
-def strike(target: Target, kind: str, step_s: float | None) -> Strike | None:
+def would_stop_script(struck: Sequence[Strike], kind: str) -> bool:
+    """A script shows no progress, so the platform rightly gives up at the third of some faults."""
+    kinds = [each.kind for each in struck]
+    if FAULTS[kind].is_ambiguous:
+        return sum(FAULTS[each].is_ambiguous for each in kinds) >= 2
+    return kind == "supervisor" and kinds.count(kind) >= 2
+
+
+def strike(
+    target: Target, kind: str, step_s: float | None, faults: Mapping[str, Fault] = FAULTS
+) -> Strike | None:
     """Inflict a fault, wait until the job trains again, and add it to `target.strikes`. None if it missed.
 
     `step_s` is an undisturbed step's time, or None for a script whose steps cannot be seen.
     """
     meter, struck = _Meter(target), None
     try:
-        with closing(FAULTS[kind].inflict(target)) as fault:  # type: ignore[type-var]
+        with closing(faults[kind].inflict(target)) as fault:  # type: ignore[type-var]
             for description in fault:
                 target.strikes.append(struck := Strike(kind=kind, description=description, step=meter.step))
         target.until_training(has_steps=step_s is not None)

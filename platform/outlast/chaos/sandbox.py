@@ -28,7 +28,7 @@ class Sandbox:
         self.size, self.cpus, self._keep = nodes, cpus, keep
         self._daemon: subprocess.Popen[bytes] | None = None
         self._mechanic = ThreadPoolExecutor(1, "outlast-chaos")
-        self._repair: Future[None] | None = None
+        self._repairs: list[Future[bool]] = []
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="outlast-chaos-")).resolve()
@@ -70,20 +70,18 @@ class Sandbox:
 
     def replace_node(self, node: str) -> None:
         """Returns at once."""
-        self._repair = self._mechanic.submit(self._replace, node)
+        self._repairs.append(self._mechanic.submit(self._replace, node))
 
-    def _replace(self, node: str) -> None:
+    def _replace(self, node: str) -> bool:
         while self.home.daemon_is_alive() and any(each.id == node for each in self.nodes()):
             time.sleep(0.1)
         self._fill()
+        return True
 
     @property
     def is_whole(self) -> bool:
         """Raises if a node could not be replaced."""
-        if self._repair and self._repair.done():
-            self._repair, repair = None, self._repair
-            repair.result()
-        return self._repair is None
+        return all(repair.done() and repair.result() for repair in self._repairs)
 
     def nodes(self) -> list[NodeStatus]:
         return [node for node in self.client.nodes() if node.state is not NodeState.LOST]

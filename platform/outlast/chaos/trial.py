@@ -11,7 +11,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from outlast.chaos import fitting, traces
-from outlast.chaos.faults import FAULTS, strike
+from outlast.chaos.faults import FAULTS, strike, would_stop_script
 from outlast.chaos.findings import HALFWAY, diagnose
 from outlast.chaos.report import Comparison, Finding, Report, Run, Strike
 from outlast.chaos.sandbox import Sandbox
@@ -29,7 +29,6 @@ _FIRST_FAULT_AT, _LAST_FAULT_AT = 0.08, 0.85
 """As shares of the job's work."""
 _LEAST_PATIENCE_S = 120.0
 _CHECKPOINTS_IN_A_RUN = 10
-_OF_A_KIND_IN_A_ROW = 2
 _SHORTEN = "Shorten it with arguments, as in `platform chaos job.yaml -- --steps 200`, or raise --time-limit."
 
 
@@ -271,12 +270,7 @@ class _Trial:
 
 def _ends_run(struck: Sequence[Strike], kind: str) -> bool:
     """Whether a script must get a new run for this fault."""
-    kinds = [each.kind for each in struck]
-    if kind == "resize":
-        return bool(kinds)
-    if FAULTS[kind].is_ambiguous:
-        return sum(FAULTS[each].is_ambiguous for each in kinds) >= _OF_A_KIND_IN_A_ROW
-    return kinds.count(kind) >= _OF_A_KIND_IN_A_ROW
+    return bool(struck) if kind == "resize" else would_stop_script(struck, kind)
 
 
 def _step_seconds(calm: Target) -> float | None:

@@ -1,0 +1,35 @@
+"""Goodput with a random rank, rank 0 included, killed every so many steps of 0.1 s."""
+
+import random
+import statistics
+from contextlib import suppress
+from itertools import pairwise
+
+from jobs import PATIENCE_S, spec_of
+
+from outlast.chaos.faults import strike
+from outlast.chaos.sandbox import Sandbox
+from outlast.chaos.target import JobEnded, Target
+
+WORKERS = 3
+MICRO_BATCH_S = 0.047
+"""Each of three workers has two micro-batches, so the steps of fewer workers take longer."""
+
+
+def measure(sandbox: Sandbox, every: int, kills: int, seed: int) -> str:
+    """The steps, at the run's median step time, over the time from the end of its first step to its last."""
+    times, steps, rng = sandbox.folder / f"times-{every}", every * kills, random.Random(seed)
+    spec = spec_of(sandbox, "exact", steps, MICRO_BATCH_S, env={"TIMES": str(times)})
+    ranks = [rank for _ in range(kills) for rank in rng.sample(range(WORKERS), WORKERS)]
+    target = Target(sandbox, spec, iter(ranks), PATIENCE_S)
+    with suppress(JobEnded):
+        for due in range(every // 2, steps, every):
+            target.until(lambda due=due: target.status.step >= due, "get further")
+            strike(target, "kill", None)
+    status = target.finish()
+    if (status.state, status.restarts) != ("SUCCEEDED", kills):
+        raise SystemExit(f"{status.id} is {status.state} after {status.restarts} of {kills} kills")
+    ends = sorted((float(line.split()[1]), int(line.split()[0])) for line in times.read_text().splitlines())
+    step_s = statistics.median(later - earlier for (earlier, _), (later, _) in pairwise(ends))
+    goodput = (ends[-1][1] - ends[0][1]) * step_s / (ends[-1][0] - ends[0][0])
+    return f"Killed every {every} steps of {step_s:.3f} s, {kills} times: goodput {goodput:.1%}"
