@@ -24,6 +24,7 @@ import uvicorn
 
 from outlast.cluster.home import Home
 from outlast.contract import LogLines, Report
+from outlast.controller.__main__ import collect_garbage_less_often
 from outlast.controller.api import create_app
 from outlast.controller.capacity import Amount
 from outlast.controller.core import Controller
@@ -158,6 +159,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="times 1,024 nodes and 10,000 jobs")
     parser.add_argument("--log-mb", type=int, default=1000)
     options = parser.parse_args()
+    collect_garbage_less_often()
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
         home.create()

@@ -1,6 +1,7 @@
 """`python -m outlast.controller SOCKET DAEMON`: started by the cluster's daemon, on its listening socket."""
 
 import asyncio
+import gc
 import importlib
 import logging
 import os
@@ -77,9 +78,15 @@ async def _run(listener: socket.socket) -> None:
     _exit(1)
 
 
+def collect_garbage_less_often() -> None:
+    """Each pass over a long queue would otherwise age enough objects to set off a full collection."""
+    gc.set_threshold(50_000)
+
+
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
     processes.signal_on_death_of(int(sys.argv[2]), signal.SIGKILL)
+    collect_garbage_less_often()
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
     asyncio.run(_run(listener))
