@@ -21,7 +21,7 @@ from pydantic import ValidationError, field_validator
 
 from outlast import web
 from outlast.contract import Assignment, Directive, Report
-from outlast.controller import earlier_runs, metrics, node_api, schedule_api
+from outlast.controller import earlier_runs, metrics, mig_api, node_api, schedule_api
 from outlast.controller.core import Controller
 from outlast.controller.dependencies import Core
 from outlast.controller.gate import Gate
@@ -54,6 +54,7 @@ def create_app(controller: Controller) -> FastAPI:
     app.include_router(internal)
     app.include_router(public)
     app.include_router(node_api.routes)
+    app.include_router(mig_api.routes)
     app.include_router(schedule_api.routes)
     app.include_router(web.routes)
     app.include_router(metrics.routes)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outlast.inference.mig.inventory import Berth, Inventory
+
 SLACK = 1e-6
 """Forgives rounding in sums of fractional CPUs."""
 DOMAIN_LABELS = ("outlast/nvlink-domain", "outlast/rack")
@@ -43,6 +45,8 @@ class Capacity:
     cordoned: bool = False
     """It is closed for long, so no job should hold up the queue by waiting for it."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    inventory: Inventory | None = None
+    """Its GPUs and their slices, once they have been read."""
 
 
 @dataclass(slots=True)
@@ -61,6 +65,10 @@ class Claim:
     priority: int = 0
     together: int = 1
     """Workers that belong on one node, where they fit."""
+    apart: bool = False
+    """Its workers stand in for each other, and so belong on different nodes."""
+    ceiling: Mapping[str, int] | None = None
+    """The most workers that it can have on each node, if only some nodes will do."""
 
 
 @dataclass(slots=True)
@@ -72,6 +80,9 @@ class Grant:
     """The minimum would not fit even if no other job ran."""
     yielded_to: str = ""
     """The job for which slots have been taken from this one, in this pass."""
+    berths: Sequence[Berth] = ()
+    slices: dict[str, list[str]] = field(default_factory=dict)
+    """By node, the UUIDs of those berths that have been made."""
 
 
 def why_never(need: Amount, totals: Sequence[Amount]) -> str:

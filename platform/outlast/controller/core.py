@@ -19,9 +19,12 @@ from outlast.controller.messages import ClusterStatus, NodeStatus, SpecWithCode
 from outlast.controller.queue import Queue
 from outlast.controller.schedules import Schedules
 from outlast.controller.settings import Settings, Watched
+from outlast.controller.slicing import why_no_slice
 from outlast.controller.store import Job, Store, need_of
+from outlast.controller.surveyor import Surveyor
 from outlast.controller.warden import Warden
 from outlast.health.node_record import NodeRecord
+from outlast.inference.mig.allotment import Size
 from outlast.spec import JobSpec
 
 _FIRST_LOOK_SECONDS = 15.0
@@ -32,7 +35,8 @@ class Controller:
         self.home = home
         self.token = home.token()
         self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce, self._tell_of_end)
-        self.queue, self.schedules = Queue(self.jobs), Schedules(self.jobs)
+        self.surveyor = Surveyor(self.jobs.active.values, self.schedule)
+        self.queue, self.schedules = Queue(self.jobs, self.surveyor.in_flux), Schedules(self.jobs)
         self.settings = Watched(Settings, home.root / "settings.yaml")
         self.webhooks = webhooks.Webhooks(self.jobs.store)
         self.nodes: dict[str, fleet.Node] = {}
@@ -76,7 +80,20 @@ class Controller:
         # On any other cluster a node that fits may yet join, so the job waits and says why.
         if self.is_automatic() and (never := why_never(need_of(spec, gpus), self.node_sizes())):
             raise Refused(never)
+        if (
+            spec.resources.asks_for_slice
+            and spec.resources.gpu != "auto"
+            and (why := self._why_no_slice(spec))
+        ):
+            raise Refused(why)
         return spec, spec.checkpoint.path or self.home.checkpoint_root(spec.name)
+
+    def _why_no_slice(self, spec: JobSpec) -> str:
+        """Nodes that are out of service count, since they may come back."""
+        nodes = [node for node in self.nodes.values() if not fleet.is_lost(node)]
+        if self.can_grow or not nodes or any(node.awaits_survey for node in nodes):
+            return ""
+        return why_no_slice(Size(spec.resources.mig, spec.resources.gpu_memory), (n.inventory for n in nodes))
 
     @property
     def has_work(self) -> bool:

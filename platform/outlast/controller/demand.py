@@ -7,6 +7,8 @@ import numpy as np
 
 from outlast.controller.capacity import Amount, Claim
 from outlast.controller.ledger import fits, take_in_order
+from outlast.inference.mig.allotment import Size
+from outlast.inference.mig.profiles import least_memory
 
 MOST_BUNDLES = 10_000
 """The autoscaler places each one singly. More is asked for as jobs end."""
@@ -38,6 +40,19 @@ def demand(
         if size >= claim.fewest:
             cluster.take(claim.need, 0, claim.most - size)
     return cluster.taken
+
+
+def slice_demand(tenants: Sequence[tuple[Claim, Size]], supply: Counter[str]) -> list[tuple[Amount, str]]:
+    """A worker's needs and a profile, for each slice that jobs have or must have, within `supply`."""
+    wanted: list[tuple[Amount, str]] = []
+    left = supply.copy()
+    for claim, size in tenants:
+        count = max(claim.fewest, sum(claim.granted.values()))
+        fitting = [name for name in left if left[name] >= count and size.admits(name, least_memory(name))]
+        if fitting and len(wanted) + count <= MOST_BUNDLES:
+            left[profile := min(fitting, key=least_memory)] -= count
+            wanted += [(claim.need, profile)] * count
+    return wanted
 
 
 class _LargestCluster:

@@ -4,12 +4,16 @@ from dataclasses import dataclass, field
 
 from outlast.controller.capacity import Amount, Capacity
 from outlast.controller.messages import NodeState
+from outlast.controller.slicing import whole_gpus
 from outlast.health.records import Preflight
+from outlast.inference.mig.inventory import Inventory
 
 SILENCE_SECONDS = 4.0
 SUSPECT_SILENCE_SECONDS = 1.0
 """For a node on which a job has also lost contact with a worker."""
 FIRST_ANSWER_SECONDS = 120.0
+GROUP_LABEL = "ray.io/node-group"
+"""Ray sets it on the nodes that its autoscaler or KubeRay has started."""
 
 
 class AgentAway(Exception):
@@ -30,6 +34,7 @@ class RayNode:
     labels: dict[str, str] = field(default_factory=dict)
     retired: bool = False
     """The autoscaler removed it for being idle, which is no loss."""
+    declares_slices: bool = False
 
 
 @dataclass
@@ -52,6 +57,13 @@ class Node:
     """By a check that may not yet have been judged."""
     helping: bool = False
     """It is a partner in the test of another node."""
+    inventory: Inventory | None = None
+    surveyed_at: float | None = None
+    """When the reading of `inventory` began. None for a node that has no GPU to read."""
+
+    @property
+    def awaits_survey(self) -> bool:
+        return self.inventory is None and self.surveyed_at is not None
 
     def heard(self, raylet_pid: int, ready: bool) -> None:
         self.raylet_pid, self.ready = raylet_pid, ready
@@ -71,7 +83,7 @@ def judge(node: Node) -> tuple[NodeState, str]:
         return NodeState.LOST, "Its agent has stopped answering."
     if node.ray.draining:
         return NodeState.DRAINING, "Ray is draining it."
-    if not node.ready and node.standing[0] in (NodeState.HEALTHY, NodeState.CHECKING):
+    if (not node.ready or node.awaits_survey) and node.standing[0] in (NodeState.HEALTHY, NodeState.CHECKING):
         return NodeState.CHECKING, "Its agent is starting."
     return node.standing[:2]
 
@@ -87,4 +99,7 @@ def capacity(node: Node) -> Capacity | None:
         return None
     is_busy = node.suspect or (node.helping and node.ray.total.gpu > 0)
     is_open, is_cordoned = state is NodeState.HEALTHY and not is_busy, state is NodeState.CORDONED
-    return Capacity(node.ray.total, node.ray.used, is_open, is_cordoned, node.ray.labels)
+    total, used = node.ray.total, node.ray.used
+    if node.inventory:
+        total, used = whole_gpus(total, used, node.inventory)
+    return Capacity(total, used, is_open, is_cordoned, node.ray.labels, node.inventory)

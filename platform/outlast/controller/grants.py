@@ -76,15 +76,15 @@ class _Pass:
 
         lenders = self._priority <= claim.priority
         room = ledger.free - ledger.reserved
-        if ledger.fits(room, claim.need).sum() < missing:
+        if ledger.fits(room, job).sum() < missing:
             room += ledger.extra_of(lenders)
-        if ledger.fits(room, claim.need).sum() < missing:
+        if ledger.fits(room, job).sum() < missing:
             victims = self._priority < claim.priority
             if claim.admitted:  # Two jobs below their minimum must not wait for each other's slots.
                 victims |= lenders & self._is_admitted & (ledger.size < ledger.fewest)
                 victims[job] = False
             within_reach = room + ledger.core_of(victims)
-            if ledger.fits(within_reach, claim.need).sum() < missing:
+            if ledger.fits(within_reach, job).sum() < missing:
                 # What it could use is held back from the jobs behind it, so that it is never starved.
                 ledger.reserve(job, missing, within_reach)
                 self._blocked_by[ledger.needing_as_much(job) & (self._blocked_by < 0)] = job
@@ -114,7 +114,7 @@ class _Pass:
 
     def _who_holds_it(self, job: int) -> str:
         ledger, claim = self._ledger, self._claims[job]
-        if np.maximum(ledger.fits(ledger.total, claim.need), ledger.own(job)).sum() < claim.fewest:
+        if np.maximum(fits(ledger.total, claim.need) * ledger.open, ledger.own(job)).sum() < claim.fewest:
             return "waiting for nodes that are being checked"
         if fits(ledger.ours, claim.need).sum() < claim.fewest:
             return "other work on the Ray cluster holds the capacity"

@@ -76,6 +76,7 @@ class Jobs:
             queued_at=now,
             accounted_until=now,
             gpus_per_worker=0 if spec.resources.gpu == "auto" else spec.resources.gpu,
+            uses_slices=spec.resources.asks_for_slice,
         )
         job = Job(spec, run)
         self.store.add(
@@ -119,6 +120,10 @@ class Jobs:
             raise Refused(f"{run.id} has ended or is ending, so it cannot be resized.")
         if run.useful_workers is not None and workers > run.useful_workers:
             raise Refused(f"{run.id} can use at most {run.useful_workers} workers: one for each micro-batch.")
+        if run.uses_slices and job.spec.kind == "training" and workers > 1:
+            raise Refused(
+                f"{run.id} trains on a MIG slice, and NCCL does not run on those. It has one worker."
+            )
         if job.worker_range != (workers, workers):
             run.size, run.retry_at = workers, None
             message = f"Asked to run with {workers} worker{'s' * (workers != 1)}."
@@ -167,6 +172,7 @@ class Jobs:
             job_id=run.id,
             spec=job.spec,
             gpus_per_worker=run.gpus_per_worker,
+            uses_slices=run.uses_slices,
             checkpoint_path=job.checkpoint_path,
             resume_from=run.resume_from,
             progress=run.progress,
@@ -186,7 +192,7 @@ class Jobs:
         if run.timed_out_at is not None and not report.progress.state.is_final:
             report.progress.state = run.progress.state  # It is not about to start, whatever it looks like.
         run.sequence, run.progress, run.accounted_until = report.sequence, report.progress, now
-        self._hold(job, held, now)
+        self._hold(job, held, now, report.held_slices)
         run.useful_workers, run.rest = report.useful_workers, report.rest
         if (report.progress.step or 0) > run.furthest_step:
             run.furthest_step, run.deaths_in_a_row = report.progress.step or 0, 0
@@ -263,8 +269,9 @@ class Jobs:
             job, Event(time=now, type=state.lower(), message=message, failure=job.run.progress.failure)
         )
 
-    def _hold(self, job: Job, held: dict[str, int], now: float) -> None:
+    def _hold(self, job: Job, held: dict[str, int], now: float, slices: Sequence[str] = ()) -> None:
         run = job.run
+        run.held_slices = list(slices)
         if held != run.held:
             if added := Counter(held) - Counter(run.held):
                 run.newly_held, run.newly_held_at = dict(added + Counter(unseen(run, now))), now
@@ -287,6 +294,7 @@ class Jobs:
         self._hold(job, {}, now)
         run.slots, run.shortfall, run.nodes_used, run.progress.reason = {}, "", [], ""
         run.preempted_for, run.rest, run.retry_at, run.attempts_without_room = "", None, None, 0
+        run.berths, run.slices = [], {}
         run.progress.next_attempt_at = job.position = None
         del self.active[run.id]
 
@@ -302,7 +310,9 @@ def directive(job: Job) -> Directive:
     run = job.run
     fewest, most = job.worker_range
     return Directive(
-        slots=run.slots,
+        # A slot is of no use until its slice has been made.
+        slots={node: len(uuids) for node, uuids in run.slices.items()} if run.uses_slices else run.slots,
+        slices=run.slices,
         min_workers=fewest,
         max_workers=most,
         shortfall=run.shortfall,

@@ -14,6 +14,7 @@ Room = NDArray[np.float64]
 """A row for each resource, and a column for each node."""
 Jobs = NDArray[np.bool_]
 """A choice among the claims, which are known here by their index."""
+_NO_CEILING = 1 << 40
 
 
 class Ledger:
@@ -31,6 +32,7 @@ class Ledger:
         self.yielded_to: dict[int, int] = {}
         self._needs = _columns([claim.need for claim in claims])
         self.open = np.array([node.open for node in nodes.values()], bool)
+        self._unlimited = self.open * _NO_CEILING
         self.total = _columns([node.total for node in nodes.values()])
 
         # An entry is one job's presence on one node. Only the slots of earlier passes can be taken away.
@@ -73,9 +75,14 @@ class Ledger:
     def core_of(self, jobs: Jobs) -> Room:
         return self._load(self._core * jobs[self._job])
 
-    def fits(self, room: Room, need: Amount) -> Counts:
-        """On the nodes that take workers."""
-        return fits(room, need) * self.open
+    def fits(self, room: Room, job: int) -> Counts:
+        """How many more of its workers, on the nodes that take them."""
+        return np.minimum(fits(room, self.claims[job].need), self._most(job))
+
+    def _most(self, job: int) -> Counts:
+        if (ceiling := self.claims[job].ceiling) is None:
+            return self._unlimited
+        return (self._by_node(ceiling) - self.own(job)).clip(0) * self.open
 
     def room_for_each(self, room: Room, jobs: Sequence[int]) -> list[int]:
         """How many workers each job could have in `room`, if it were alone."""
@@ -91,6 +98,8 @@ class Ledger:
 
     def needing_as_much(self, job: int) -> Jobs:
         """Where there is no room for this job's workers, there is none for theirs."""
+        if self.claims[job].ceiling is not None:
+            return np.zeros(len(self.claims), bool)
         return (self._needs >= self._needs[:, job, None]).all(axis=0)
 
     def own(self, job: int) -> Counts:
@@ -110,6 +119,9 @@ class Ledger:
         claim = self.claims[job]
         soon = np.minimum(fits(within_reach, claim.need), fits(self.total - self.reserved, claim.need))
         later = fits(self.total - self.reserved, claim.need) - soon - self.own(job)
+        if claim.ceiling is not None:
+            soon = np.minimum(soon, self._most(job))
+            later = np.minimum(later, self._most(job) - soon)
         nearest = np.argsort(-_shares(within_reach, claim.need), kind="stable")
         for offer in (soon[nearest], later[nearest].clip(0)):
             taken = take_in_order(offer, count)
@@ -123,11 +135,11 @@ class Ledger:
         """
         claim = self.claims[job]
         barred = self.reserved if is_core else 0.0
-        unpromised = self.fits(self.free, claim.need)
-        borrowed = self._borrow(claim.need, count, self.free - barred, floors)
+        unpromised = self.fits(self.free, job)
+        borrowed = self._borrow(job, count, self.free - barred, floors)
         for entry, workers in borrowed.items():
             self.free[:, self._node[entry]] += self._needs[:, self._job[entry]] * workers
-        room = self.fits(self.free - barred, claim.need)
+        room = self.fits(self.free - barred, job)
         if not (borrowed or room.any()):
             return 0
         own = self.own(job)
@@ -145,18 +157,19 @@ class Ledger:
         self.size[job] += places.total()
         return places.total()
 
-    def _borrow(self, need: Amount, count: int, room: Room, floors: Counts) -> dict[int, int]:
+    def _borrow(self, job: int, count: int, room: Room, floors: Counts) -> dict[int, int]:
         """Extra slots by entry: of the lowest priority first, and there from whoever has most to give."""
-        missing = count - int(self.fits(room, need).sum())
+        missing = count - int(self.fits(room, job).sum())
         if missing <= 0:
             return {}
+        need, most = self.claims[job].need, self._most(job)
         surplus = self.size - self.fewest - floors
-        at_best = self.fits(room + self.extra_of(surplus > 0), need)
-        useful = (at_best > self.fits(room, need))[self._node] & (self._extra > 0) & (surplus > 0)[self._job]
+        at_best = self.fits(room + self.extra_of(surplus > 0), job)
+        useful = (at_best > self.fits(room, job))[self._node] & (self._extra > 0) & (surplus > 0)[self._job]
         entries: dict[int, list[int]] = {}
-        for entry, job in zip(np.flatnonzero(useful).tolist(), self._job[useful].tolist(), strict=True):
-            entries.setdefault(job, []).append(entry)
-        lenders = [(self.claims[job].priority, -int(surplus[job]), -job) for job in entries]
+        for entry, other in zip(np.flatnonzero(useful).tolist(), self._job[useful].tolist(), strict=True):
+            entries.setdefault(other, []).append(entry)
+        lenders = [(self.claims[other].priority, -int(surplus[other]), -other) for other in entries]
         heapq.heapify(lenders)
         borrowed: dict[int, int] = {}
         amounts: dict[int, Amount] = {}
@@ -167,7 +180,7 @@ class Ledger:
             borrowed[entry] = workers = min(int(self._extra[entry]), -debt)
             before = amounts.get(node) or Amount(*room[:, node].tolist())
             amounts[node] = before.plus(self.claims[-order].need, workers)
-            missing -= amounts[node].fits(need) - before.fits(need)
+            missing -= min(amounts[node].fits(need), most[node]) - min(before.fits(need), most[node])
             if entries[-order] and debt + workers:
                 heapq.heappush(lenders, (priority, debt + workers, order))
         return borrowed
@@ -186,8 +199,8 @@ class Ledger:
 
     def preempt(self, job: int, count: int, within_reach: Room, candidates: Jobs) -> None:
         """Stop candidates, the last in the queue first and none without need, until `count` workers fit."""
-        need, room = self.claims[job].need, within_reach.copy()
-        missing = count - int(self.fits(room, need).sum())
+        need, most, room = self.claims[job].need, self._most(job), within_reach.copy()
+        missing = count - int(self.fits(room, job).sum())
 
         def gain(victim: int, sign: int) -> int:
             entries = self._entries[victim]
@@ -195,7 +208,8 @@ class Ledger:
             before = room[:, nodes]
             after = before + sign * self._needs[:, victim, None] * self._core[entries.start : entries.stop]
             room[:, nodes] = after
-            return int(((fits(after, need) - fits(before, need)) * self.open[nodes]).sum())
+            then, now = (np.minimum(fits(each, need), most[nodes]) for each in (before, after))
+            return int((now - then).sum())
 
         victims = []
         for victim in reversed(np.flatnonzero(candidates & (self.size > 0)).tolist()):

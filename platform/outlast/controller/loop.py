@@ -15,9 +15,8 @@ from outlast import contract
 from outlast.cluster.home import ClusterPlan
 from outlast.controller import fleet, supervision
 from outlast.controller.agents import Agents
-from outlast.controller.capacity import Amount
 from outlast.controller.core import Controller
-from outlast.controller.demand import demand
+from outlast.controller.demand import demand, slice_demand
 from outlast.controller.fleet import Node
 from outlast.controller.ray_link import RayLink
 from outlast.controller.store import Job
@@ -75,12 +74,14 @@ class Loop:
             elif seen.total.cpu or (seen.death is not None and not seen.retired):
                 known[seen.id] = Node(seen)
                 self._spawn(self._agents.keep(known[seen.id]))
+                if seen.total.gpu or seen.declares_slices:
+                    self._spawn(self._controller.surveyor.start(known[seen.id], self._agents.ask))
         self._controller.nodes_seen.set()
 
     async def _tell_autoscaler(self) -> None:
         controller = self._controller
         # Ray keeps one request for all its users, so none is made before Outlast has had a job.
-        told: Counter[Amount] | None = None if controller.jobs.store.newest_ids(1) else Counter()
+        told: object = None if controller.jobs.store.newest_ids(1) else (Counter(), [])
         while True:
             await asyncio.sleep(_DEMAND_SECONDS)
             groups = await asyncio.to_thread(self._ray.node_groups)
@@ -90,9 +91,16 @@ class Loop:
                 for node in controller.nodes.values()
                 if not (fleet.is_lost(node) or ((room := fleet.capacity(node)) and not room.cordoned))
             ]
-            wanted = Counter() if controller.closing else demand(controller.queue.claims, unusable, groups)
+            active = controller.jobs.active
+            claims = (
+                [] if controller.closing else [each for each in controller.queue.claims if each.job in active]
+            )
+            on_slices = [(c, active[c.job].slice_size) for c in claims if active[c.job].run.uses_slices]
+            whole = [claim for claim in claims if not active[claim.job].run.uses_slices]
+            supply = await asyncio.to_thread(self._ray.slice_supply) if on_slices else Counter[str]()
+            wanted = demand(whole, unusable, groups), slice_demand(on_slices, supply)
             if wanted != told:
-                await asyncio.to_thread(self._ray.request_capacity, wanted)
+                await asyncio.to_thread(self._ray.request_capacity, *wanted)
                 told = wanted
 
     def _release_ray(self) -> None:

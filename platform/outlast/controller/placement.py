@@ -45,6 +45,8 @@ class Topology:
     def _take(self, claim: Claim, have: Counts, room: Counts, count: int) -> dict[int, int]:
         """Stops short of splitting a roomy node, where a smaller one may hold the remainder."""
         taken: dict[int, int] = {}
+        if claim.apart and room.any():
+            room = np.minimum(room, 1) * (have == have[room > 0].min())
         aim = max(count, claim.most - int(have.sum()))
         for node in self._best_first(claim, have, room, aim):
             if not count or (taken and room[node] > aim):

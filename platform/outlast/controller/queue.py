@@ -2,12 +2,13 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 
-from outlast.controller.capacity import Capacity, Claim, Grant
-from outlast.controller.grants import grant
+from outlast.controller.capacity import Amount, Capacity, Claim, Grant
 from outlast.controller.jobs import Jobs, running_seconds, unseen
+from outlast.controller.slicing import Tenancy, grant_with_slices, why_no_slice
 from outlast.controller.store import Job
 from outlast.failures.retry import backoff_after
 from outlast.records import Event, Failure, JobState
@@ -18,8 +19,9 @@ _SHORTEST_BACKOFF_SECONDS = 1.0
 
 
 class Queue:
-    def __init__(self, jobs: Jobs) -> None:
-        self._jobs = jobs
+    def __init__(self, jobs: Jobs, in_flux: Callable[[], Mapping[str, Amount]] = dict) -> None:
+        """`in_flux` gives, by node, what Ray may count as used although nobody is going to keep it."""
+        self._jobs, self._in_flux = jobs, in_flux
         self._in_service: set[str] = set()
         self._situation: object = None
         self._grants: dict[str, Grant] = {}
@@ -45,18 +47,25 @@ class Queue:
         in_service = {name for name, node in nodes.items() if not node.cordoned}
         has_grown, self._in_service = not in_service <= self._in_service, in_service
         has_gpus = any(node.total.gpu for node in nodes.values())
-        self.claims, claims = [], []
+        self.claims, claims, tenancies = [], [], {}
+        lacks_slices = cache(lambda size: why_no_slice(size, (node.inventory for node in nodes.values())))
         for job in queue:
             run = job.run
             if run.epoch == 0 and job.spec.resources.gpu == "auto":
-                run.gpus_per_worker = int(has_gpus)
+                run.uses_slices = job.spec.resources.asks_for_slice and not lacks_slices(job.slice_size)
+                run.gpus_per_worker = int(has_gpus and not run.uses_slices)
+            if run.uses_slices:
+                tenancies[run.id] = Tenancy(job.slice_size, run.berths, run.slices, run.held_slices)
             if run.retry_at is not None and (has_grown or now >= run.retry_at):
                 run.retry_at = None
             self.claims.append(claim := _claim(job, now))
             claims.append(claim if run.retry_at is None else replace(claim, fewest=0, most=0))
-        situation = (claims, nodes, self._jobs.released(now))
+        released = self._jobs.released(now)
+        for node, amount in self._in_flux().items():
+            released[node] = released.get(node, Amount()).plus(amount)
+        situation = (claims, tenancies, nodes, released)
         if situation != self._situation:
-            self._situation, self._grants = situation, grant(*situation)
+            self._situation, self._grants = situation, grant_with_slices(*situation)
 
         out = len(present - nodes.keys())
         aside = f" {out} node{' is' if out == 1 else 's are'} out of service: see `platform nodes`." * bool(
@@ -74,7 +83,7 @@ class Queue:
         self, job: Job, claim: Claim, given: Grant, present: set[str], aside: str, now: float
     ) -> None:
         run, events = job.run, []
-        before = (run.slots, run.admitted, run.retry_at, run.lost_nodes)
+        before = (run.slots, run.admitted, run.retry_at, run.lost_nodes, run.berths, run.slices)
         shortfall = given.shortfall and given.shortfall + aside
         if given.yielded_to and not given.slots:
             run.admitted, run.preempted_for = False, given.yielded_to
@@ -103,12 +112,14 @@ class Queue:
 
         if given.slots != run.slots:
             run.slots, run.nodes_used = given.slots, list(dict.fromkeys([*run.nodes_used, *given.slots]))
+        if run.uses_slices or run.berths:
+            run.berths, run.slices = (list(given.berths), given.slices) if given.slots else ([], {})
         if not present.issuperset(run.nodes_used) or run.lost_nodes:
             run.lost_nodes = [node for node in run.nodes_used if node not in present]
         has_new_reason = shortfall != run.shortfall
         if has_new_reason:
             run.shortfall = shortfall
-        if before != (run.slots, run.admitted, run.retry_at, run.lost_nodes):
+        if before != (run.slots, run.admitted, run.retry_at, run.lost_nodes, run.berths, run.slices):
             self._jobs.commit(job, *events, durable=False)
         elif has_new_reason and run.supervised:
             # The reasons of a long queue change together, and are worked out anew after a restart.
@@ -152,4 +163,5 @@ def _claim(job: Job, now: float) -> Claim:
         unseen(run, now),
         spec.priority,
         spec.tensor_parallel,
+        apart=spec.service is not None,
     )

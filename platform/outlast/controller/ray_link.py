@@ -6,6 +6,7 @@ import secrets
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
@@ -21,6 +22,7 @@ from outlast.controller.capacity import Amount
 from outlast.controller.demand import MOST_BUNDLES, NodeGroup
 from outlast.controller.fleet import AgentAway, RayNode
 from outlast.controller.supervision import RayJob
+from outlast.inference.mig.inventory import RESOURCE_PREFIX
 from outlast.worker.agent import CalledOff, NodeAgent
 
 log = logging.getLogger("outlast.controller")
@@ -70,6 +72,7 @@ class RayLink:
                     draining=id in draining,
                     labels=node["Labels"],
                     retired=node["DeathReason"] == NodeDeathInfo.AUTOSCALER_DRAIN_IDLE,
+                    declares_slices=any(name.startswith(RESOURCE_PREFIX) for name in node["Resources"]),
                 )
             )
         return nodes
@@ -82,9 +85,20 @@ class RayLink:
             for group in (config.node_group_configs if config else ())
         ]
 
-    def request_capacity(self, workers: Counter[Amount]) -> None:
+    def slice_supply(self) -> Counter[str]:
+        """By profile, how many MIG slices the autoscaler could provide."""
+        config, supply = state.state.get_cluster_config(), Counter[str]()
+        for group in config.node_group_configs if config else ():
+            most = group.max_count if group.max_count >= 0 else MOST_BUNDLES
+            for name, count in group.resources.items():
+                if name.startswith(RESOURCE_PREFIX):
+                    supply[name.removeprefix(RESOURCE_PREFIX)] += int(count) * most
+        return supply
+
+    def request_capacity(self, workers: Counter[Amount], slices: Sequence[tuple[Amount, str]] = ()) -> None:
         """It takes the place of the last request, whoever made that."""
-        request_resources(bundles=[_resources(need) for need in workers.elements()])
+        on_slices = [_resources(need) | {RESOURCE_PREFIX + profile: 1} for need, profile in slices]
+        request_resources(bundles=[*map(_resources, workers.elements()), *on_slices])
 
     def agent(self, node: str, host: str) -> Any:
         """The node's agent, started if need be."""

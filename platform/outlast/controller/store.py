@@ -17,6 +17,7 @@ from outlast.controller.capacity import Amount
 from outlast.controller.messages import LogLine
 from outlast.controller.schema import open_database
 from outlast.health.node_record import NodeRecord
+from outlast.inference.mig.allotment import Size
 from outlast.inference.mig.inventory import Berth
 from outlast.records import Event, Progress
 from outlast.spec import JobSpec
@@ -59,6 +60,8 @@ class Run(BaseModel):
     held: dict[str, int] = {}
     berths: list[Berth] = []
     """For a job on MIG slices: one for each slot, the oldest first."""
+    slices: dict[str, list[str]] = {}
+    """By node, the UUIDs of those that have been made."""
     held_slices: list[str] = []
     newly_held: dict[str, int] = {}
     newly_held_at: float = 0.0
@@ -93,6 +96,10 @@ class Job:
     @property
     def need(self) -> Amount:
         return need_of(self.spec, self.run.gpus_per_worker)
+
+    @property
+    def slice_size(self) -> Size:
+        return Size(self.spec.resources.mig, self.spec.resources.gpu_memory)
 
     @property
     def checkpoint_path(self) -> str:

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from outlast.health import repair
@@ -10,6 +11,8 @@ from outlast.health.machine import Machine
 from outlast.health.prober import Json, Prober
 from outlast.health.records import Cursor, Depth, Seat, Signal
 from outlast.health.watch import Watch
+from outlast.inference.mig.inventory import Inventory, Layouts
+from outlast.inference.mig.slicer import Slicer
 from outlast.launch import NodeTemplate
 from outlast.worker.probes import interface_with
 
@@ -30,6 +33,7 @@ class NodeAgent:
         self._prober = Prober(self._machine, host, interface_with(host))
         self._checks: set[asyncio.Future[Any]] = set()
         self._watch: Watch | None = None
+        self._slicer = Slicer(self._monitors_stopped)
 
     async def heartbeat(self, controller: str) -> dict[str, int | bool | str]:
         if controller != self._controller:
@@ -65,10 +69,18 @@ class NodeAgent:
 
     async def repair(self, command: str, variables: dict[str, str], seconds: float) -> str:
         """Returns why the command failed, or nothing."""
+        async with self._monitors_stopped():
+            return await repair.run_command(command, variables, seconds)
+
+    async def arrange_slices(self, gpus: int, layouts: Layouts) -> Inventory:
+        return await self._slicer.arrange(gpus, layouts)
+
+    @asynccontextmanager
+    async def _monitors_stopped(self) -> AsyncIterator[None]:
         if self._watch:
             await self._watch.stop_sampling()
         try:
-            return await repair.run_command(command, variables, seconds)
+            yield
         finally:
             if self._watch:
                 self._watch.start_sampling()

@@ -1,7 +1,7 @@
 """Which job gets which slice. Pure: the same wishes and inventories always give the same berths.
 
-This settles geometry alone. CPUs, memory and the taking of a whole GPU to cut it are the scheduler's to grant,
-so what comes out is a proposal.
+This settles geometry alone. CPUs, memory and the taking of a whole GPU to cut it are the scheduler's to
+grant, so what comes out is a proposal.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from outlast.inference.mig.inventory import Berth, Gpu, Slice
 from outlast.inference.mig.profiles import Placement, Profile, is_plain, room_left, smallest_holding
 
 _WAITS, _TAKES_AN_EXTRA, _PREEMPTS, _LACKS_CPUS, _LACKS_A_GPU, _BLOCKED = range(1, 7)
-"""What stands in the way of a place. The last three may not be this job's to remove, and so count as worse."""
+"""What stands in the way of a place. The last three may be beyond this job's power, so they are worse."""
 
 
 class Size(NamedTuple):
@@ -90,11 +90,8 @@ def why_none(size: Size, gpus: Sequence[Gpu]) -> str:
         return ""
     wanted = f"Each worker needs {size}, but"
     elsewhere = "To run without one where there is none, add `gpu: auto` under `resources`."
-    offers = {
-        each.name if isinstance(each, Profile) else each.profile: each.memory
-        for gpu in gpus
-        for each in (*(gpu.profiles if gpu.is_marked else ()), *(() if gpu.is_marked else gpu.slices))
-    }
+    offers = {each.name: each.memory for gpu in gpus if gpu.is_marked for each in gpu.profiles}
+    offers |= {each.profile: each.memory for gpu in gpus if not gpu.is_marked for each in gpu.slices}
     if offers:
         listed = ", ".join(
             f"{name} ({offers[name] / 1e9:.3g} GB)" for name in sorted(offers, key=offers.__getitem__)

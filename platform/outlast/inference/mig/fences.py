@@ -6,6 +6,7 @@ that Ray has given to anyone cannot be fenced, and so is never partitioned, even
 """
 
 import secrets
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +15,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-_PLACING_S = 3.0
+_PLACING_S = 2.0
 _PROBING_S = 60.0
 
 
@@ -57,9 +58,9 @@ class Fences:
     def _keep(self, groups: list[PlacementGroup], ids: Collection[str] | None) -> set[str]:
         free = set()
         try:
-            placing = {group.ready(): group for group in groups}
-            placed = ray.wait(list(placing), num_returns=len(groups), timeout=_PLACING_S)[0] if groups else []
-            for group, probe in [(placing[ready], _probe(placing[ready])) for ready in placed]:
+            until = time.monotonic() + _PLACING_S
+            placed = [group for group in groups if _is_placed(group, until)]
+            for group, probe in [(group, _probe(group)) for group in placed]:
                 free.add(id := ray.get(probe, timeout=_PROBING_S))
                 if ids is None or id in ids:
                     self._groups[id] = group
@@ -70,6 +71,14 @@ class Fences:
                 if group not in self._groups.values():
                     ray.util.remove_placement_group(group)
         return free
+
+
+def _is_placed(group: PlacementGroup, until: float) -> bool:
+    while ray.util.placement_group_table(group).get("state") != "CREATED":
+        if time.monotonic() > until:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def _probe(group: PlacementGroup) -> Any:

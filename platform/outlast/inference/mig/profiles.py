@@ -38,6 +38,12 @@ def is_plain(name: str) -> bool:
     return name.endswith("gb")
 
 
+def least_memory(name: str) -> int:
+    """The bytes that a profile offers on any GPU, for when there is none to ask yet."""
+    named = re.search(r"(\d+)gb", name)
+    return int(0.88 * 10**9 * int(named[1])) if named else 0
+
+
 def parse_profile_name(given: object) -> str:
     """Also as nvidia-smi and Kubernetes write it. Whether a GPU offers it is for that GPU to say."""
     name = re.sub(r"^(nvidia\.com/)?mig[- ]", "", str(given).strip().lower()).replace("gb.me", "gb+me")
