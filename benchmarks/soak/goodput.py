@@ -5,7 +5,7 @@ import statistics
 from contextlib import suppress
 from itertools import pairwise
 
-from jobs import PATIENCE_S, spec_of
+from specs import PATIENCE_S, spec_of
 
 from outlast.chaos.faults import strike
 from outlast.chaos.sandbox import Sandbox

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from jobs import PATIENCE_S, final_hash, spec_of
+from specs import PATIENCE_S, final_hash, spec_of
 
 from outlast import JobSpec
 from outlast.chaos.faults import FAULTS, Fault, strike, would_stop_script

@@ -58,7 +58,7 @@ def final_state(target: Target) -> State:
     since = target.attempts[-1].last_at - 0.01 if target.attempts else target.status.submitted_at
     files = {
         str(path.relative_to(root)): path
-        for root in map(Path, filter(None, (target.status.workdir, folder)))
+        for root in (Path(target.status.workdir or folder), folder)
         for path in sorted(root.rglob("*"))
         if path.is_file()
         and path.stat().st_mtime >= since

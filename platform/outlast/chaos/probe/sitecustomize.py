@@ -61,7 +61,7 @@ class _Recorder:
         self.jitters = os.path.exists(_path("all", "jitter"))
         self.file = os.open(_path(self.job, f"{self.pid}.steps"), os.O_WRONLY | os.O_CREAT, 0o600)
         self.size = 0
-        count = next(iter(optimizer.state.values()), {}).get("step", None if optimizer.state else 0)
+        count = _slots(optimizer).get("step") if optimizer.state else 0
         self.record: dict[str, Any] = {
             "pid": self.pid,
             "steps": 0,
@@ -80,7 +80,7 @@ class _Recorder:
             rank=int(os.environ.get("RANK", 0)),
             steps=self.record["steps"] + 1,
             last_at=time.time(),
-            counts="step" in next(iter(optimizer.state.values()), {}),
+            counts="step" in _slots(optimizer),
             learning_rate=rate if isinstance(rate, float) else None,  # Reading a tensor would stall a GPU.
         )
         self.size = os.pwrite(self.file, json.dumps(self.record).ljust(self.size).encode(), 0)
@@ -98,6 +98,10 @@ class _Recorder:
 
 def _parameters(optimizer: Any) -> "list[Any]":
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _slots(optimizer: Any) -> Any:
+    return next(iter(optimizer.state.values()), {})
 
 
 def _local(tensor: Any) -> Any:
