@@ -37,7 +37,9 @@ def submit(cluster, name, service=None, **spec):
 
 @pytest.fixture(scope="module")
 def job(cluster):
-    return submit(cluster, "puppet", replicas=2, resources={"cpu": 0.5}, env={"SECRET": SECRET})
+    return submit(
+        cluster, "puppet", replicas=2, resources={"cpu": 0.5}, env={"SECRET": SECRET}, hang_timeout=4
+    )
 
 
 @pytest.fixture
@@ -76,7 +78,7 @@ def test_replicas_run_apart_on_the_nodes_granted_with_the_jobs_code_and_variable
     assert {answer["pid"] for answer in answers} == set(replicas(job))
     assert (answers[0]["env"], answers[0]["folder"]) == (SECRET, job.id)
     assert service({"env": "CUDA_VISIBLE_DEVICES"})["env"] == ""
-    assert service(b"abc" * 10**6) == b"cba" * 10**6
+    assert service(b"abc" * 5 * 10**6) == b"cba" * 5 * 10**6
     assert service.address in cluster.run("status", "puppet").stdout
 
 
@@ -118,7 +120,7 @@ def test_requests_are_batched_and_a_bad_one_fails_alone(job, service):
     assert answers.pop(9) == "500: The model raised ValueError. The service's log has more."
     assert [answer["echo"] for answer in answers] == [n for n in range(14) if n not in (9, 11)]
     assert max(answer["batch"] for answer in answers) in (2, 3, 4)
-    wait_until(lambda: any(line.text == "ValueError: a secret" for line in job.logs()), "the traceback")
+    wait_until(lambda: "ValueError: a secret" in job.logs(), "the traceback")
 
 
 def test_a_drain_fails_no_request(cluster, job, service):
@@ -157,6 +159,13 @@ def test_a_request_that_crashes_one_replica_is_kept_from_the_other(job, service)
     wait_until(lambda: is_gone(survivor), "the health check to end the replica")
     assert service({})["pid"] not in before
     assert "its health check failed: AssertionError: it feels ill" in last_failure(job).message
+
+
+def test_a_model_that_hangs_is_replaced_and_its_stack_shown(job, service):
+    with pytest.raises(ServiceError, match="502"):
+        service({"sleep": 600})
+    wait_until(lambda: last_failure(job).failure.kind == "hang", "the verdict")
+    assert "served.py" in last_failure(job).failure.traceback.splitlines()[1]
 
 
 def test_a_bug_while_loading_is_not_retried_and_leaves_other_services_alone(cluster, job, service):

@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 import pytest
 
@@ -113,7 +113,7 @@ class World:
 
     def _check(self):
         runs = [job.run for job in self.jobs.active.values()]
-        given = Counter(uuid for run in runs for uuid in {*run.held_slices, *sum(run.slices.values(), [])})
+        given = Counter(uuid for run in runs for uuid in {*run.held_slices, *chain(*run.slices.values())})
         assert max(given.values(), default=1) == 1, "a slice was given twice"
 
     def cut(self, node="a"):

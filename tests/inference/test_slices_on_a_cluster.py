@@ -17,7 +17,7 @@ from support.waiting import wait_until
 
 HERE = Path(__file__).parent
 # It says which devices it has, and stays until a file appears.
-SCRIPT = 'echo "devices $CUDA_VISIBLE_DEVICES"; while [ ! -e "$DONE" ]; do sleep 0.1; done'
+SCRIPT = 'echo "devices $LOCAL_RANK $CUDA_VISIBLE_DEVICES"; while [ ! -e "$DONE" ]; do sleep 0.1; done'
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def submit(cluster, name, resources, kind="inference", **spec):
 def devices(job, count):
     def said():
         assert not job.status().state.is_final, job.status().failure
-        found = [line.text.split()[1] for line in job.logs() if line.text.startswith("devices")]
+        found = [line.split()[-1] for line in job.logs().splitlines() if "devices 0 " in line]
         return len(found) >= count and found
 
     return wait_until(said, f"{job.name} to name its devices", timeout=200)

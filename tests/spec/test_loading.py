@@ -38,11 +38,13 @@ def refusal(folder, text):
 def test_defaults(folder):
     assert load(folder, HEAD + "env:\ncheckpoint:\n  # path: x\n").model_dump() == {
         "name": "gpt",
+        "kind": "training",
+        "service": None,
         "run": "python train.py",
         "workdir": folder,
         "workers": {"min": 1, "max": 1},
         "spares": 0,
-        "resources": {"cpu": 1.0, "gpu": 0, "memory": None},
+        "resources": {"cpu": 1.0, "gpu": 0, "memory": None, "mig": None, "gpu_memory": None},
         "env": {},
         "pip": [],
         "checkpoint": {
@@ -50,6 +52,7 @@ def test_defaults(folder):
             "every": {"every_seconds": 600, "every_steps": None},
             "keep": 3,
             "resume": None,
+            "load": None,
         },
         "retry": {"max": 20, "backoff": 5.0},
         "hang_timeout": "auto",
@@ -150,7 +153,7 @@ def test_a_requirements_file_is_read_at_load(folder):
         ("wokers: 2", 3, "wokers", "Did you mean `workers`?"),
         ("gpus: 2", 3, "gpus", "`gpu`, indented under `resources`"),
         ("retry:\n  max: 2\n  backof: 1s", 5, "retry.backof", "`backoff`"),
-        ("zzz: 1", 3, "zzz", "name, run, workdir"),
+        ("zzz: 1", 3, "zzz", "name, kind, service, run"),
         ("name: again", 3, "name", "also on line 1"),
         ("env:\n  A: 1\n  A: 2", 5, "env.A", "also on line 4"),
         ("workers:\n  max: 2\n  min: 4", 5, "workers.min", "raise max to 4"),

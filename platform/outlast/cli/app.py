@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from outlast.cli import chaos, checkpoint, cluster, dashboard, explain, health, jobs, mig, schedules, service
+from outlast.cli import (
+    chaos,
+    checkpoint,
+    cluster,
+    dashboard,
+    explain,
+    health,
+    jobs,
+    mig,
+    schedules,
+    schema,
+    service,
+)
 from outlast.cli.output import EXIT_FAILED, EXIT_USAGE, complain
 from outlast.client import ClientError, JobNotFound, Refused
 
@@ -32,6 +44,7 @@ for command in (
     cluster.nodes,
     health.doctor,
     explain.explain,
+    schema.schema,
     chaos.chaos,
     dashboard.dashboard,
 ):

@@ -36,6 +36,7 @@ from outlast.controller.messages import (
 )
 from outlast.inference.serving.tokens import accepted_digests
 from outlast.records import Event
+from outlast.spec.schema import job_schema
 
 _LOG_PAGE_BYTES = 256 * 1024
 _EVENT_PAGE = 1000
@@ -146,6 +147,11 @@ async def submit(core: Core, submission: Submission) -> JobStatus:
     )
     core.schedule()
     return core.jobs.status(job, time.time())
+
+
+@public.get("/job.schema.json")
+async def spec_schema() -> dict[str, Any]:
+    return job_schema()
 
 
 @public.get("/jobs")

@@ -23,6 +23,6 @@ def load_checkpoint(path: Url | None = None, /, **state: Any) -> int:
     checkpoint = select(storage, None)[0]
     reader = open_reader(storage, checkpoint)
     plan = Plan(state, reader.manifest.skeleton_for(0), reader.manifest.tensors)
-    fill(reader, [Target.of(*target) for target in plan.targets])
+    fill(reader, (part for name, tensor in plan.targets for part in Target.of(name, tensor)))
     plan.finish()
     return checkpoint.step

@@ -33,7 +33,7 @@ _NAMES_ELSEWHERE = {
         "resources.mig": "slice profile mig_profile",
         "resources.gpu_memory": "vram gpu_mem",
         "service": "serve serving",
-        "service.batch.size": "batch_size max_batch_size",
+        "service.batch": "batch_size max_batch_size",
         "checkpoint.load": "from",
         "env": "environment env_vars",
         "pip": "requirements dependencies packages",
@@ -108,6 +108,8 @@ def _path(detail: ErrorDetails) -> tuple[str, ...]:
 
 def _describe(detail: ErrorDetails, document: Document) -> Problem:
     path = _path(detail)
+    if path[:1] == ("workers",) and "replicas" in document.content and "workers" not in document.content:
+        path = ("replicas", *path[1:])
     key, line, cause = ".".join(path), document.line_of(path), detail.get("ctx", {}).get("error")
     if isinstance(cause, InvalidKey):
         return Problem(f"{key}.{cause.shown_as}", cause.reason, document.line_of((*path, cause.key)))
@@ -119,6 +121,8 @@ def _describe(detail: ErrorDetails, document: Document) -> Problem:
     field = _KEYS.get(key)
     example = f"`{path[-1]}: {field.examples[0]}`" if field and field.examples else "what docs/spec.md shows"
     if detail["type"] == "missing":
+        if key == "run" and document.content.get("kind") == "inference":
+            return Problem(key, f"or `service` is required. Add {example}, or `service: app.py:Model`.", line)
         return Problem(key, f"is required. Add it, as in {example}.", line)
     wanted = "should hold keys and values" if detail["type"] == "model_type" else detail["msg"]
     wanted = wanted.removeprefix("Input ").partition(", unable")[0].replace("valid ", "")
@@ -128,6 +132,8 @@ def _describe(detail: ErrorDetails, document: Document) -> Problem:
 
 def _unknown_key(path: tuple[str, ...]) -> str:
     section = ".".join(path[:-1])
+    if path == ("service", "replicas"):
+        return "is not a key of service. Did you mean `replicas`, not indented?"
     intended = _intended_key(path)
     if intended is None:
         siblings = ", ".join(key.rpartition(".")[2] for key in _KEYS if key.rpartition(".")[0] == section)

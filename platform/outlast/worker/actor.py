@@ -37,6 +37,7 @@ class Worker:
             lambda error: self._outbox.put(None, Trouble("worker_lost", repr(error)))
         )
         self._is_watching = False
+        self._tenancy: socket.socket | None = None
 
     def __repr__(self) -> str:
         return self._label
@@ -136,6 +137,8 @@ class Worker:
             self._store.kill()
 
     async def spawn(self, trainer: int, env: dict[str, str]) -> None:
+        if self._tenancy:  # Scripts choose their device by LOCAL_RANK, and this one sees only its slice.
+            env = {**env, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         self._attendant = Attendant(trainer, self._outbox)
         self._background.start(self._attendant.attend(self._template, env))
 

@@ -1,4 +1,4 @@
-"""Gives every process of a cluster the fake GPUs of `$FAKE_MIG_STATE`, as soon as it imports an NVML binding."""
+"""Gives every process of a cluster the fake GPUs of `$FAKE_MIG_STATE`, when it imports an NVML binding."""
 
 import importlib.util
 import sys

@@ -28,7 +28,7 @@ class Application:
     pip: tuple[str, ...]
     health_every_s: float
     health_patience_s: float
-    """Serve's own, which matters only for an async class that blocks its event loop."""
+    """Serve's own. The host notices a stuck model sooner, unless it is async and blocks its event loop."""
 
 
 @dataclass(frozen=True)

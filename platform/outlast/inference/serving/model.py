@@ -8,9 +8,12 @@ import sys
 import time
 import traceback
 import typing
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from email.message import Message
+from functools import lru_cache
 from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any
@@ -24,7 +27,7 @@ from outlast.inference.errors import BadRequest
 from outlast.inference.serving.messages import Answer, Gauge
 from outlast.spec.service import ServiceSpec
 
-_JSON_TYPES = (b"", b"application/json", b"application/x-www-form-urlencoded")
+_JSON_TYPES = ("application/json", "application/x-www-form-urlencoded")
 """curl calls whatever it is given a form."""
 _SPOILS_THE_PROCESS = {*HARDWARE_KINDS, "device_assert", "illegal_memory_access", "gpu_error"}
 """After these, every CUDA call fails."""
@@ -70,18 +73,18 @@ class Model:
             raise RuntimeError("check_health returned False")
 
     def decode(self, content_type: bytes, body: bytes) -> Any:
-        kind = content_type.partition(b";")[0].strip().lower()
+        kind, charset = _parse_content_type(content_type)
         try:
             if self._schema:
-                return self._schema.model_validate_json(body or b"{}")
-            if kind in _JSON_TYPES or kind.endswith(b"+json"):
-                return pydantic_core.from_json(body) if body else None
-            return body.decode() if kind.startswith(b"text/") else body
+                return self._schema.model_validate_json(body.removeprefix(BOM_UTF8) or b"{}")
+            if kind in _JSON_TYPES or kind.endswith("+json"):
+                return pydantic_core.from_json(body.removeprefix(BOM_UTF8)) if body else None
+            return body.decode(charset) if kind.startswith("text/") else body
         except ValidationError as error:
             problems = (": ".join(map(str, [*each["loc"], each["msg"]])) for each in error.errors()[:10])
             raise BadRequest("; ".join(problems)) from None
-        except UnicodeDecodeError:
-            raise BadRequest("The body is not UTF-8.") from None
+        except (UnicodeError, LookupError):
+            raise BadRequest(f"The body cannot be read as {charset.removesuffix('-sig')}.") from None
         except ValueError as error:
             raise BadRequest(
                 f"The body is not JSON ({error}), and no Content-Type says what it is."
@@ -143,6 +146,13 @@ def without_own_frames(error: BaseException) -> BaseException:
     while entry and entry.tb_frame.f_code.co_filename.startswith((*plumbing, importlib.__file__)):
         entry = entry.tb_next
     return error.with_traceback(entry)
+
+
+@lru_cache(maxsize=64)
+def _parse_content_type(header: bytes) -> tuple[str, str]:
+    message = Message()
+    message["content-type"] = header.decode("latin-1") or "application/json"
+    return message.get_content_type(), message.get_content_charset("utf-8-sig")
 
 
 def _spoils_the_process(error: BaseException) -> bool:

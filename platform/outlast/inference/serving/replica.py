@@ -28,7 +28,7 @@ _KNOCK_EVERY_S = 0.05
 
 class Replica:
     async def __init__(self, host_address: str) -> None:  # type: ignore[misc]  # Serve awaits it
-        _listen_only_where_ray_does()
+        listen_only_where_ray_does()
         self._host, (settings, (output, gauge, lifeline)) = await _meet_host(host_address)
         _die_with(lifeline)
         _take_on(settings, output)
@@ -75,7 +75,7 @@ class Replica:
         channel.send(self._host, {"how": how, "exception": capture(without_own_frames(error))})
 
 
-def _listen_only_where_ray_does() -> None:
+def listen_only_where_ray_does() -> None:
     """Serve would open each replica's gRPC port on every interface, and has no setting for that."""
     add_port, address = (
         serve_replica.add_port_to_grpc_server,

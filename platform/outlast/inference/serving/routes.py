@@ -6,13 +6,13 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from outlast.inference.serving.messages import Answer
+from outlast.inference.serving.steward import DEPLOYMENT, MESSAGE_LIMIT
+
 # The router's own thread would cost each request two hand-overs. Serve's proxy does without it too.
-os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "0"
+os.environ.update(MESSAGE_LIMIT, RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="0")
 
 from ray import serve
-
-from outlast.inference.serving.messages import Answer
-from outlast.inference.serving.steward import DEPLOYMENT
 
 _REACH_PATIENCE_S = 120.0
 

@@ -20,6 +20,8 @@ from outlast.worker.news import LEASE_S
 PREFIX = "outlast-"
 """Of the applications that are ours. Others on the same Serve are left alone."""
 DEPLOYMENT = "Replica"
+MESSAGE_LIMIT = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
+"""For both ends of a request. Serve's own is 4 MiB."""
 
 _LOOK_EVERY_S = 2.0
 _MOST_AT_ONCE = 100_000
@@ -102,6 +104,7 @@ class Steward:
 def _apply(wanted: Mapping[str, Application], may_delete: bool) -> None:
     from ray import serve
 
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
     present = {name for name in serve.status().applications if name.startswith(PREFIX)}
     for name in present - wanted.keys() if may_delete else ():
@@ -131,9 +134,12 @@ def _target(name: str, application: Application) -> Any:
     from outlast.inference.serving.replica import Replica
 
     # Its host holds the resources.
-    options: dict[str, Any] = {"num_cpus": 0, "label_selector": {"ray.io/node-id": application.node}}
-    if application.pip:
-        options["runtime_env"] = {"pip": list(application.pip)}
+    options = {
+        "num_cpus": 0,
+        "label_selector": {"ray.io/node-id": application.node},
+        "runtime_env": {"env_vars": MESSAGE_LIMIT}
+        | ({"pip": list(application.pip)} if application.pip else {}),
+    }
     deployment = serve.deployment(
         Replica,
         name=DEPLOYMENT,

@@ -173,7 +173,9 @@ class ServiceSupervisor(Supervisor):
         name = f"{steward.PREFIX}{assignment.job_id}-{self._epoch}-{seat.id}"
         address = f"outlast-{secrets.token_hex(16)}"
         host = start_on_slot(self._host_class, assignment, self._epoch, node, seat.id)
-        application = Application(node, address, tuple(spec.pip), self._service.health_every, self._hang_s)
+        application = Application(
+            node, address, tuple(spec.pip), self._service.health_every, 3 * self._hang_s
+        )
         post = self._posts[seat] = Post(host, name, application)
         env = environment.of_job(assignment) | {"OUTLAST_REPLICA": str(seat.rank)}
         setup = HostSetup(

@@ -1,0 +1,185 @@
+"""A request's way from the socket to the user's class, in one process and without Ray."""
+
+import asyncio
+import socket
+import sys
+import textwrap
+import time
+from contextlib import asynccontextmanager
+from itertools import count
+
+import httpx
+import pytest
+
+from outlast import ApplicationError, BadRequest
+from outlast.inference.serving import dispatch, gateway
+from outlast.inference.serving.dispatch import Dispatcher, Lane
+from outlast.inference.serving.gateway import Gateway, Server
+from outlast.inference.serving.messages import Answer, Gauge
+from outlast.inference.serving.model import Model
+from outlast.inference.serving.tokens import digest
+from outlast.spec.service import ServiceSpec
+
+NUMBERS = count()
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    async def load(source, **service):
+        file = tmp_path / f"served_{next(NUMBERS)}.py"
+        file.write_text(textwrap.dedent(source))
+        spoiled = []
+        model = Model(ServiceSpec(**{"class": f"{file}:Model"}, **service), gauge := Gauge(), spoiled.append)
+        model.spoiled, model.gauge = spoiled, gauge
+        await model.load()
+        return model
+
+    return load
+
+
+ECHO = "class Model:\n    def __call__(self, request): return request"
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body", "given"),
+    [
+        (b"application/json; charset=utf-8", b'{"a": [1]}', {"a": [1]}),
+        (b"application/json", b'\xef\xbb\xbf{"a": 1}\r\n', {"a": 1}),
+        (b"application/x-www-form-urlencoded", b'"as curl sends it"', "as curl sends it"),
+        (b"", b"", None),
+        (b"Text/Plain", "é".encode(), "é"),
+        (b"text/plain; charset=latin-1", "é".encode("latin-1"), "é"),
+        (b"image/png", b"\x89PNG", b"\x89PNG"),
+    ],
+)
+async def test_a_body_reaches_the_class_as_its_content_type_says(load, content_type, body, given):
+    assert (await load(ECHO)).decode(content_type, body) == given
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [(b"", b"{a: 1}"), (b"", b"[" * 100_000), (b"text/plain", b"\xff"), (b"text/plain; charset=no", b"a")],
+    ids=["not JSON", "too deep", "not UTF-8", "no such charset"],
+)
+async def test_a_body_that_cannot_be_read_is_the_callers_fault(load, content_type, body):
+    with pytest.raises(BadRequest):
+        (await load(ECHO)).decode(content_type, body)
+
+
+async def test_results_with_arrays_become_json_and_others_an_error(load):
+    model = await load("""
+        import numpy
+        class Model:
+            async def __call__(self, request):
+                return {"array": numpy.eye(2)[0], "nan": float("nan")} if request else object()
+    """)
+    assert await model.answer((1, True)) == Answer(200, b'{"array":[1.0,0.0],"nan":null}')
+    assert (await model.answer((2, False))).status == 500 and model.is_async
+
+
+async def test_a_plain_class_lives_on_one_thread_and_cannot_end_its_replica_by_raising(load):
+    model = await load("""
+        import threading
+        class Model:
+            def __init__(self): self.thread = threading.get_ident()
+            def __call__(self, error):
+                if error: raise error
+                return self.thread == threading.get_ident()
+    """)
+    assert (await model.answer((1, None))).body == b"true"
+    for error in (SystemExit(1), StopIteration(), KeyError(1), RuntimeError("CUDA out of memory.")):
+        assert (await model.answer((2, error))).status == 500
+    assert model.spoiled == [] and (model.gauge.begun, model.gauge.busy_since) == (2, 0.0)
+    await model.answer((3, error := RuntimeError("CUDA error: device-side assert triggered")))
+    assert model.spoiled == [error]
+
+
+async def test_a_batch_of_the_wrong_length_gives_nobody_anothers_answer(load):
+    model = await load(
+        "class Model:\n    def __call__(self, requests): return [r for r in requests if r]", batch=4
+    )
+    answers = await model.answer_batch([(1, 10), (2, 0), (3, 30)])
+    assert [(each.status, each.body[:2]) for each in answers] == [(200, b"10"), (500, b'{"'), (200, b"30")]
+
+
+@pytest.mark.parametrize("source", ["def Model(): ...", "class Model: ...", ECHO.replace("return", "yield")])
+async def test_what_cannot_be_served_is_a_bug_while_loading(load, source):
+    with pytest.raises(ApplicationError, match="__call__"):
+        await load(source)
+
+
+class Replica:
+    def __init__(self, dispatcher, at_once=2):
+        self.got, self.go = [], asyncio.Event()
+        dispatcher.add(lane := Lane(self._send, at_once))
+        self.lane = lane
+
+    async def _send(self, number, content_type, body):
+        self.got.append(body)
+        await self.go.wait()
+        return Answer(200, body)
+
+
+async def test_only_requests_that_a_dead_replica_had_not_begun_are_sent_again():
+    dispatcher = Dispatcher()
+    dying = Replica(dispatcher, at_once=3)
+    requests = [dispatcher.submit(b"", body) for body in (b"1", b"2", b"3", b"4")]
+    await asyncio.sleep(0)
+    dispatcher.remove(dying.lane, begun=1)
+    (successor := Replica(dispatcher)).go.set()
+    assert [(await request.answer).status for request in requests] == [502, 200, 200, 200]
+    assert (dying.got, successor.got) == ([b"1", b"2", b"3"], [b"2", b"3", b"4"])
+
+
+@asynccontextmanager
+async def served(timeout_s=30.0, is_public=False):
+    dispatcher, listener = Dispatcher(), socket.create_server(("127.0.0.1", 0))
+    server = Server(Gateway(dispatcher, None if is_public else [digest(b"token")], timeout_s), listener)
+    task = asyncio.create_task(server.listen())
+    address, headers = f"http://127.0.0.1:{listener.getsockname()[1]}", {"Authorization": "bearer token"}
+    async with httpx.AsyncClient(base_url=address, headers=headers, verify=False, trust_env=False) as http:
+        yield dispatcher, http
+    server.should_exit = True
+    await task
+
+
+async def test_each_refusal_has_its_status(monkeypatch):
+    monkeypatch.setattr(gateway, "MOST_BODY_BYTES", 10)
+
+    async def chunks():
+        for _ in range(3):
+            yield b"12345"
+
+    async with served(timeout_s=0.05) as (dispatcher, http):
+        assert (await http.get("/health")).status_code == 503
+        assert (await http.post("/", headers={"Authorization": "Basic token"})).status_code == 401
+        assert (await http.post("/predict")).status_code == 404
+        assert (await http.get("/")).status_code == 405
+        assert (await http.post("/", content=b"x" * 11)).status_code == 413
+        assert (await http.post("/", content=chunks())).status_code == 413
+        assert "No replica was free" in (await http.post("/", content=b"late")).text
+        replica = Replica(dispatcher)
+        assert (await http.post("/", content=b"slow")).status_code == 504
+        assert replica.got == [b"slow"]
+        monkeypatch.setattr(dispatch, "MOST_WAITING", 0)
+        assert (await http.post("/")).headers["retry-after"] == "1"
+
+
+async def test_a_public_service_needs_no_token_and_skips_callers_who_have_gone():
+    async with served(is_public=True) as (dispatcher, http):
+        del http.headers["Authorization"]
+        with pytest.raises(httpx.ReadTimeout):
+            await http.post("/", content=b"gone", timeout=httpx.Timeout(30, read=0.2))
+        until = time.monotonic() + 30
+        while not (dispatcher.waiting and dispatcher._waiting[0].answer.done()) and time.monotonic() < until:
+            await asyncio.sleep(0.01)
+        (replica := Replica(dispatcher)).go.set()
+        assert (await http.post("/", content=b"here")).content == b"here" and replica.got == [b"here"]
