@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+import ray
+
 from outlast.health import repair
 from outlast.health.machine import Machine
 from outlast.health.prober import Json, Prober
@@ -14,6 +16,7 @@ from outlast.health.watch import Watch
 from outlast.inference.mig.inventory import Inventory, Layouts
 from outlast.inference.mig.slicer import Slicer
 from outlast.launch import NodeTemplate
+from outlast.worker import power
 from outlast.worker.probes import interface_with
 
 _SIGNAL_POLL_SECONDS = 30.0
@@ -34,8 +37,11 @@ class NodeAgent:
         self._checks: set[asyncio.Future[Any]] = set()
         self._watch: Watch | None = None
         self._slicer = Slicer(self._monitors_stopped)
+        self._power: asyncio.Task[None] | None = None
 
     async def heartbeat(self, controller: str) -> dict[str, int | bool | str]:
+        if self._power is None and ray.is_initialized():
+            self._power = asyncio.create_task(power.keep_governor(ray.get_runtime_context().get_node_id()))
         if controller != self._controller:
             # A new controller does not know of its predecessor's checks, and would start jobs beside them.
             self._controller = controller
