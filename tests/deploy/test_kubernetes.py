@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from outlast.health import kubernetes
-from outlast.health.policy import load_policy
+from outlast.health.policy import Policy, load_file
 from support.kubernetes import MANIFESTS, api_server, program
 from support.waiting import wait_until
 
@@ -81,7 +81,7 @@ def test_every_groups_pod_is_admitted_where_only_restricted_ones_are(server, obj
 
 def test_the_shipped_settings_turn_remediation_on(objects, tmp_path):
     (tmp_path / "fleet.yaml").write_text(objects["ConfigMap"]["data"]["fleet.yaml"])
-    assert load_policy(tmp_path / "fleet.yaml").kubernetes
+    assert load_file(Policy, tmp_path / "fleet.yaml").kubernetes
 
 
 def test_a_node_is_handed_over_and_taken_back(server, mark):

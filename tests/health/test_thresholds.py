@@ -1,7 +1,7 @@
 import pytest
 
 from outlast.health.node_record import NodeRecord
-from outlast.health.policy import load_policy
+from outlast.health.policy import Policy, load_file
 from outlast.health.records import Check, Figure, Preflight, Status, combine
 from outlast.health.thresholds import References, judge
 from outlast.spec import SpecError
@@ -67,7 +67,7 @@ def test_settings_are_read_as_people_type_them(tmp_path):
     text = "budget: 10%\nrepair:\n# reset: x\ntolerance: {cordon: 1h30m, drain: }\n"
     text += "floors:\n  h100: {matmul_tflops: 6e2}\n  T4:\n#   matmul_tflops: 20\n"
     file.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    policy = load_policy(file)
+    policy = load_file(Policy, file)
     assert (policy.budget, policy.tolerance.cordon) == (0.1, 5400)
     assert (policy.floors_for(H100), policy.floors_for("CPU")) == ({"matmul_tflops": 600}, {})
 
@@ -88,4 +88,4 @@ def test_settings_are_read_as_people_type_them(tmp_path):
 def test_a_mistake_in_the_settings_is_named(tmp_path, text, message):
     (tmp_path / "fleet.yaml").write_text(text)
     with pytest.raises(SpecError, match=message):
-        load_policy(tmp_path / "fleet.yaml")
+        load_file(Policy, tmp_path / "fleet.yaml")

@@ -62,12 +62,14 @@ def down(as_json: AsJson = False) -> None:
     """Cancel unfinished jobs, and stop this machine's cluster."""
     from outlast.client import local
 
-    was_running, cancelled = local.down(_own_home())
+    was_running, cancelled, schedules = local.down(_own_home())
     if as_json:
         print_json({"was_running": was_running, "cancelled": cancelled})
         return
     for job in cancelled:
         say(f"Cancelled {job}. To resume it: platform retry {job}")
+    for name in schedules:
+        say(f"The schedule {name} is kept, and fires again once the cluster is up.")
     say("The cluster has stopped." if was_running else "No cluster was running.")
 
 

@@ -17,7 +17,7 @@ from outlast.client.connection import LocalConnection, log_tail
 from outlast.client.errors import ClientError, ClusterUnavailable, Refused
 from outlast.cluster import lifecycle
 from outlast.cluster.home import MOST_CPUS, ClusterPlan, ClusterRequest, Home
-from outlast.controller.messages import ClusterStatus, JobStatus, NodeState, NodeStatus
+from outlast.controller.messages import ClusterStatus, JobStatus, NodeState, NodeStatus, ScheduleStatus
 from outlast.records import JobState
 
 _MOST_AUTOMATIC_WORKERS = 64
@@ -92,7 +92,7 @@ def _request(home: Home, options: Options, *, foreground: bool = False) -> Clust
         raise Refused("A local cluster listens on loopback only. --host goes with --ray.")
     if options.ray is not None:
         _split_ray_address(options.ray)
-    _check_fleet_file(home)
+    _check_settings(home)
     # Supervisors that outlived an earlier controller know its address.
     earlier = home.plan()
     if not (earlier and options.ray and earlier.existing_ray == options.ray):
@@ -140,14 +140,18 @@ def _share_of_cores(nodes: int | None) -> int:
     return max(1, _cores() // (nodes or 1))
 
 
-def _check_fleet_file(home: Home) -> None:
-    """The controller would only log the mistake, and keep the settings that it had."""
-    if os.path.exists(home.fleet_file):
-        from outlast.health.policy import load_policy
-        from outlast.spec import SpecError
+def _check_settings(home: Home) -> None:
+    """The controller would only log a mistake, and keep the settings that it had."""
+    if not any(map(os.path.exists, (home.fleet_file, home.settings_file))):
+        return
+    from outlast.controller.settings import Settings
+    from outlast.health.policy import Policy, load_file
+    from outlast.spec import SpecError
 
+    for model, file in ((Policy, home.fleet_file), (Settings, home.settings_file)):
         try:
-            load_policy(home.fleet_file)
+            if os.path.exists(file):
+                load_file(model, file)
         except SpecError as error:
             raise Refused(str(error)) from None
 
@@ -171,7 +175,7 @@ def _check_ray_answers(address: str) -> None:
 
 
 def start_automatic(home: Home) -> ClusterPlan:
-    """Start a cluster unless one runs. It has a node only if a crash left jobs; `make_room` adds more."""
+    """Start a cluster unless one runs. It has a node only for work on record; `make_room` adds more."""
     if (earlier := home.plan()) and earlier.foreground:
         return _await_service(home)
     with _locked(home), closing(LocalConnection(home)) as connection:
@@ -187,8 +191,8 @@ def start_automatic(home: Home) -> ClusterPlan:
             file=sys.stderr,
         )
         plan = lifecycle.start(home, ClusterRequest(automatic=True))
-        if unfinished := _unfinished(connection):
-            cpus = max(map(_cpus_for, unfinished))
+        sizes = [*map(_cpus_for, _unfinished(connection)), *map(_cpus_for, _live_schedules(connection))]
+        if cpus := max(sizes, default=0):
             lifecycle.add_nodes(home, plan, [max(cpus, _cores())])
         return plan
 
@@ -232,18 +236,19 @@ def workers_for(fewest: int, most: int, spares: int, cpus_each: float) -> int:
     return max(fewest, min(most, max(_SMALL_JOB_WORKERS, int(_cores() / max(1, cpus_each))))) + spares
 
 
-def _cpus_for(job: JobStatus) -> int:
+def _cpus_for(job: JobStatus | ScheduleStatus) -> int:
     workers = workers_for(job.min_workers, job.max_workers, job.spares, job.cpus_per_worker)
     return math.ceil(workers * job.cpus_per_worker)
 
 
-def down(home: Home) -> tuple[bool, list[str]]:
-    """Cancel unfinished jobs and stop the cluster. Returns whether one ran, and the jobs' ids."""
+def down(home: Home) -> tuple[bool, list[str], list[str]]:
+    """Cancel unfinished jobs and stop the cluster. Returns whether one ran, those jobs, and its schedules."""
     if home.plan() is None:
-        return False, []
+        return False, [], []
     with _locked(home), closing(LocalConnection(home)) as connection:
         plan, was_running = home.plan(), home.daemon_is_alive()
         cancelled: list[str] = []
+        schedules: list[str] = []
         # A controller that does not answer must not keep the cluster alive.
         with suppress(ClientError, OSError):
             if plan and plan.existing_ray and not was_running:
@@ -253,13 +258,14 @@ def down(home: Home) -> tuple[bool, list[str]]:
             if plan and home.daemon_is_alive():
                 answer = connection.request("POST", "/cluster/close", may_start=False, timeout=5)
                 cancelled = [job.id for job in _jobs(answer)]
+                schedules = [schedule.name for schedule in _live_schedules(connection)]
                 deadline = time.monotonic() + _CANCEL_SECONDS
                 while _unfinished(connection) and time.monotonic() < deadline:
                     time.sleep(0.05)
                 if plan.existing_ray:
                     connection.request("DELETE", "/cluster/agents", may_start=False)
         lifecycle.stop(home)
-        return was_running, list(dict.fromkeys([*cancelled, *_cancel_on_record(home)]))
+        return was_running, list(dict.fromkeys([*cancelled, *_cancel_on_record(home)])), schedules
 
 
 def _cancel_on_record(home: Home) -> list[str]:
@@ -321,6 +327,11 @@ def _locked(home: Home) -> Iterator[None]:
 
 def _unfinished(connection: LocalConnection) -> list[JobStatus]:
     return _jobs(connection.request("GET", "/jobs", params={"limit": 0}, may_start=False))
+
+
+def _live_schedules(connection: LocalConnection) -> list[ScheduleStatus]:
+    answer = connection.request("GET", "/schedules", may_start=False)
+    return [each for each in TypeAdapter(list[ScheduleStatus]).validate_json(answer) if not each.paused]
 
 
 def _jobs(answer: bytes) -> list[JobStatus]:

@@ -91,6 +91,10 @@ class Home:
         return self.root / "fleet.yaml"
 
     @property
+    def settings_file(self) -> Path:
+        return self.root / "settings.yaml"
+
+    @property
     def recipe_file(self) -> Path:
         return self.root / "recipe.json"
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from outlast.health.policy import Section
 from outlast.health.records import Check, Preflight, Status
+from outlast.spec.section import Section
 
 RECIPE_VERSION = 1
 RATE_SHARE = 0.95

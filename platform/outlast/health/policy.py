@@ -4,12 +4,13 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from outlast.health.records import Remedy
 from outlast.spec.document import read_document
 from outlast.spec.errors import Problem, SpecError
-from outlast.spec.quantities import parse_duration
+from outlast.spec.section import PositiveSeconds, Section
+from outlast.spec.text import read_text
 
 _MOST_BYTES = 2**20
 _MESSAGES = {
@@ -39,7 +40,6 @@ def _check_command(command: str) -> str | None:
 
 
 Command = Annotated[str, AfterValidator(_check_command)]
-Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_parse_share)]
 FigureName = Literal[
     "matmul_tflops",
@@ -56,18 +56,14 @@ FigureName = Literal[
 ]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
 class Tolerance(Section):
     """How long a node that does not pass stays on each rung."""
 
-    cordon: Seconds = 600.0
-    drain: Seconds = 900.0
-    reset: Seconds = 1500.0
-    reboot: Seconds = 1500.0
-    replace: Seconds = 1500.0
+    cordon: PositiveSeconds = 600.0
+    drain: PositiveSeconds = 900.0
+    reset: PositiveSeconds = 1500.0
+    reboot: PositiveSeconds = 1500.0
+    replace: PositiveSeconds = 1500.0
 
 
 class Commands(Section):
@@ -77,17 +73,17 @@ class Commands(Section):
 
 
 class Policy(Section):
-    stale_after: Seconds = 86400.0
-    idle_test_every: Seconds = 3600.0
-    retest_after: Seconds = 300.0
-    rest_after: Seconds = 60.0
-    deadline: Seconds | None = None
+    stale_after: PositiveSeconds = 86400.0
+    idle_test_every: PositiveSeconds = 3600.0
+    retest_after: PositiveSeconds = 300.0
+    rest_after: PositiveSeconds = 60.0
+    deadline: PositiveSeconds | None = None
     tolerance: Tolerance = Tolerance()
     repair: Commands = Commands()
     kubernetes: bool = False
     budget: Share = 0.2
     breaker: Share = 0.5
-    floors: dict[str, dict[FigureName, Annotated[float, Field(ge=0)]]] = {}
+    floors: dict[str, dict[FigureName, Annotated[float, Field(ge=0)]]] = Field(default_factory=dict)
 
     def deadline_for(self, *, gpus: bool) -> float:
         return self.deadline or (120.0 if gpus else 30.0)
@@ -111,15 +107,7 @@ Model = TypeVar("Model", bound=BaseModel)
 def load_file(model: type[Model], path: Path) -> Model:
     """Raises `SpecError`, which names the file, the line and the key."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise SpecError([Problem("", "is over the limit of 1 MiB.")])
-        document = read_document(data.decode("utf-8-sig"))
-    except OSError as error:
-        raise SpecError([Problem("", f"cannot be read: {error.strerror}.")], path) from None
-    except UnicodeDecodeError:
-        raise SpecError([Problem("", "is not UTF-8. Save it as that.")], path) from None
+        document = read_document(read_text(path, _MOST_BYTES))
     except SpecError as error:
         raise SpecError(error.problems, path) from None
     try:
@@ -140,7 +128,3 @@ def _without_blanks(content: object) -> object:
     if not isinstance(content, dict):
         return content
     return {key: _without_blanks(value) for key, value in content.items() if value is not None}
-
-
-def load_policy(path: Path) -> Policy:
-    return load_file(Policy, path) if path.exists() else Policy()
