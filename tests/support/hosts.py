@@ -103,10 +103,12 @@ class Hosts:
     def main_process(self, number, service):
         return psutil.Process(int((self.disk_of(number) / f"{service}.pid").read_text()))
 
+    def processes_of(self, number, service):
+        return psutil.Process(self._managers[number, service].pid).children(recursive=True)
+
     def crash(self, number, service):
         """Kill all of the service's processes. It stays down until it is started."""
-        manager = self._managers.pop((number, service))
-        victims = psutil.Process(manager.pid).children(recursive=True)
+        victims, manager = self.processes_of(number, service), self._managers.pop((number, service))
         manager.kill()
         manager.wait()
         for victim in victims:
@@ -122,7 +124,12 @@ class Hosts:
             with suppress(ClusterUnavailable):
                 return [node.state for node in self.cluster.client.nodes()] == ["HEALTHY"] * count
 
-        wait_until(are_healthy, "healthy hosts")
+        try:
+            wait_until(are_healthy, "healthy hosts", timeout=150)
+        except AssertionError as error:
+            for log in sorted(self.cluster.folder.glob("host*/*.log")):
+                error.add_note(f"{log}:\n{log.read_text(errors='replace')[-1500:]}")
+            raise
 
 
 @contextmanager
