@@ -13,6 +13,8 @@ from pydantic import BaseModel
 HOME_VARIABLE = "PLATFORM_HOME"
 MARK_VARIABLE = "OUTLAST_CLUSTER"
 """Inherited by every process of a cluster, so that they can be found whatever became of their parents."""
+NO_HEAD = "no head"
+"""`Home.ray_life` while an existing Ray cluster has none."""
 MOST_CPUS = 4096
 """Logical CPUs of one local node."""
 IDLE_EXIT_CODE = 75
@@ -146,7 +148,7 @@ class Home:
         plan = self.plan()
         if plan is None:
             return ""
-        return (self.report().ray_cluster_id or "no head") if plan.existing_ray else plan.mark
+        return (self.report().ray_cluster_id or NO_HEAD) if plan.existing_ray else plan.mark
 
     def plan(self) -> ClusterPlan | None:
         """The plan of the cluster that runs, or of one that ended without `platform down`."""
