@@ -38,8 +38,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run = outlast.init(seed=0)
-    model = Transformer(DIGITS, LENGTH).to(run.device, getattr(torch, arguments.dtype))
-    run.parallelize(model, PLAN)
+    model = Transformer(DIGITS, LENGTH).to(getattr(torch, arguments.dtype))
+    run.parallelize(model, PLAN).to(run.device)  # in this order, only a part need fit on a GPU
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     run.track(model=model, optimizer=optimizer)
 

@@ -36,6 +36,8 @@ for step in run.steps(documents(34), 6, 2, steps=PLAN.get("steps", 18)):
     counters["bodies"] += 1
     for tokens in step:
         strike("forward", index, run.rank)
+        if run.degree < PLAN.get("fits_from", 1):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         loss = loss_of(model, tokens)
         step.backward(loss * torch.nan if any(due("loss", index, run.rank)) else loss)
         step.metric("rows", len(tokens), "sum")

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import outlast
 from outlast import parallel
+from outlast.parallel.tensor.buckets import ShardBucket
+from outlast.training import buckets
 
 VOCABULARY, WIDTH, LENGTH = 53, 24, 6
 
@@ -149,6 +151,7 @@ MODELS = {
         Model(encoder_layer),
         {"layers.*.linear1": "colwise", "layers.*.linear2": "rowwise"},
     ),
+    "on meta, layer by layer": lambda: (Model(Fused), None),
     "llama": llama,
     "unplanned norm": lambda: (Model(Grouped, normed=True), GROUPED),
     "unplanned interleaving": lambda: (Model(Fused, interleaved=True), FUSED),
@@ -166,9 +169,19 @@ def loss_of(model, tokens):
 
 def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False, dtype=torch.float64):
     run = outlast.init(seed=3)
+    buckets.BUCKET_BYTES, sends, send = 4096, [], ShardBucket.send
+    ShardBucket.send = lambda bucket: sends.append(torch._C._current_graph_task_id() >= 0) or send(bucket)
+    torch.manual_seed(run.rank if name == "gathered" else 0)
     model, plan = MODELS[name]()
     model.to(dtype)
-    if split:
+    if split and name == "on meta, layer by layer":
+        weights = copy.deepcopy(model.state_dict())
+        for layer in model.to("meta").layers:
+            run.parallelize(layer, {path.removeprefix("layers.*."): style for path, style in FUSED.items()})
+        model.to_empty(device="cpu").load_state_dict(weights)
+        model.head.weight = model.embed.weight
+        run.parallelize(model, VOCABULARY_TOO)
+    elif split:
         run.parallelize(model, plan)
     if mistake == "late initialisation":
         for parameter in model.parameters():
@@ -179,6 +192,8 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
     )
     scaler = torch.amp.GradScaler("cpu", enabled=scaled)
     run.track(model=model, optimizer=optimizer, average=average, scaler=scaler)
+    if mistake == "own average":
+        run.track(mean={name: each.detach().clone() for name, each in model.named_parameters()})
     forward = torch.compile(model, backend="eager") if compiled else model
     figures, shares = [], []
     for step in run.steps(documents(38), 16, 2, steps=steps):
@@ -214,4 +229,4 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
         "scale": scaler.get_scale(),
     }
     held = sum(each.numel() for each in model.parameters())
-    return {"outcome": outcome, "figures": figures, "shares": shares, "held": held}
+    return {"outcome": outcome, "figures": figures, "shares": shares, "held": held, "sent in backward": sends}

@@ -24,12 +24,22 @@ def test_faults_in_every_phase_lose_no_step_while_one_replica_is_intact(cluster,
         {"at": "forward", "step": 2, "rank": 1},
         {"at": "evaluate", "step": 5, "rank": 2},
         {"at": "after vote", "step": 8, "rank": 0},
-        {"at": "reduce", "step": 10, "rank": 3},
+        {"at": "loss", "step": 10, "rank": 3},
     ]
     trial = Trial(tmp_path, "split_loop.py", split=True, steps=12, faults=faults).submit(cluster, **SPEC)
     assert trial.finish().restarts == len(faults), trial.story()
     trial.assert_undisturbed()
     trial.assert_no_step_ran_twice()
+
+
+def test_a_replica_too_small_is_dropped_and_a_lone_one_comes_back_from_a_snapshot(cluster, tmp_path):
+    faults = [{"at": "forward", "step": 9, "rank": 1}]
+    trial = Trial(tmp_path, "split_loop.py", split=True, steps=12, faults=faults, fits_from=2)
+    trial.submit(cluster, workers={"min": 2, "max": 3}, tensor_parallel=2, checkpoint={"every": "4 steps"})
+    assert trial.finish().restarts == 2, trial.story()
+    assert any("A replica of 1 worker ran out of memory" in each for each in trial.events("notice"))
+    assert {tuple(each["replicas"]) for each in trial.trace("step")} == {(2,)}
+    trial.assert_undisturbed()
 
 
 def test_2_2_to_2_1_and_back_ends_with_the_weights_of_one_unsharded_process(cluster, tmp_path):

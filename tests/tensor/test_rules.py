@@ -60,6 +60,14 @@ def test_replicas_stay_on_one_node_where_they_fit(nodes, degree, room, expected)
     assert " ".join("".join(slot.node for slot in replica) for replica in replicas) == expected
 
 
+@pytest.mark.parametrize(
+    ("nodes", "room", "expected"),
+    [("aaaaaa", {"a": 8}, [4]), ("aaaaaaa", {"a": 8}, [4]), ("abcdef", {}, [4]), ("aaabbbb", {"a": 4}, [4])],
+)
+def test_slots_are_left_out_rather_than_form_a_replica_that_is_too_small(nodes, room, expected):
+    assert [len(each) for each in form_replicas(slots_on(nodes), 4, room, least=4)] == expected
+
+
 def test_a_returning_worker_is_preferred_to_a_spare_elsewhere():
     assert [slot.node for slot in whole_replicas_first(slots_on("aabsb"), 2)] == list("aabbs")
 

@@ -30,6 +30,7 @@ def assert_same(ranks, reference, tolerance=1e-9, parts=("outcome", "figures")):
         ("interleaved", "2+1"),
         ("gathered", "2+1"),
         ("encoder layers", "2+1"),
+        ("on meta, layer by layer", "2+1"),
     ],
 )
 def test_a_split_model_trains_as_the_whole_one(models, name, degrees):
@@ -40,6 +41,7 @@ def test_a_split_model_trains_as_the_whole_one(models, name, degrees):
     assert ranks[0]["held"] < reference["held"]
     if degrees == "2+2+1":
         assert [rank["shares"][1] for rank in ranks] == [3, 3, 3, 3, 2]
+        assert all(len(rank["sent in backward"]) > 6 and all(rank["sent in backward"]) for rank in ranks)
 
 
 def test_a_hugging_face_llama_with_its_own_plan(models):
@@ -84,6 +86,7 @@ def test_a_checkpoint_loads_at_any_degree_and_exports_whole(models, name, tmp_pa
         ("fused", {"compiled": True}, PlanError, "dropout between layers.0.qkv"),
         ("fused", {"mistake": "Adafactor"}, LoopUsageError, "Adafactor updates a parameter from more"),
         ("fused", {"mistake": "late initialisation"}, LoopUsageError, "initialised after"),
+        ("fused", {"mistake": "own average"}, LoopUsageError, "track copy.deepcopy(model)"),
         ("fused", {"mistake": "own data"}, PlanError, "different losses"),
         ("fused", {"mistake": "own norm"}, LoopUsageError, "cat() of a split parameter's gradient"),
         ("fused", {"mistake": "rank 0 alone"}, LoopUsageError, "Rank 0 has come to a forward pass"),

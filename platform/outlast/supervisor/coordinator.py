@@ -194,6 +194,11 @@ class Coordinator:
         roster, trainer = self.roster, incident.trainer
         if fault := self._directive.node_faults.get(incident.node or ""):
             incident = replace(incident, verdict=verdict_for(fault.kind, fault.evidence))
+        elif trainer and self._has_outgrown_its_replica(trainer, incident.verdict):
+            self.group.least_degree = max(self.group.least_degree, trainer.degree + 1)
+            self.narrator.too_small(trainer.degree, now)
+            verdict = replace(incident.verdict, failure_class=FailureClass.INFRASTRUCTURE)
+            incident = replace(incident, verdict=verdict)
         elif incident.node and not incident.is_bug:
             self.narrator.implicate(incident.node, incident.verdict.kind, incident.verdict.evidence)
         harms_group = trainer.rank is not None if trainer else incident.node is None
@@ -224,6 +229,14 @@ class Coordinator:
             regroups_in_vain = incident.from_suspicion and self.journal.history.in_a_row > 1
             if trainer is None or regroups_in_vain or self.group.restore_before is not None:
                 self.group.stop(now)
+
+    def _has_outgrown_its_replica(self, trainer: Trainer, verdict: Verdict) -> bool:
+        """A reduced replica holds more on each rank than the script was written for, which is not its bug."""
+        group = self.group
+        is_split = group.loop is None or group.loop.tensor_parallel
+        is_reduced = trainer.rank is not None and trainer.degree < group.degree
+        can_do_without = group.most // group.degree * group.degree >= group.fewest
+        return verdict.kind in ("cuda_oom", "host_oom") and is_split and is_reduced and can_do_without
 
     def _doubt_checkpoint(self, verdict: Verdict) -> None:
         """A job that keeps dying where it was restored tries the checkpoint before that one."""

@@ -45,6 +45,8 @@ class Group:
         self._roster, self._journal = roster, journal
         self.degree = degree
         """Of a tensor-parallel replica that has lost nobody."""
+        self.least_degree = 1
+        """Smaller replicas have run out of memory."""
         self.phase, self.phase_since = Phase.DOWN, 0.0
         self.generation = 0
         self.purpose: Purpose = "train"
@@ -140,22 +142,33 @@ class Group:
     def _launch(self, now: float) -> None:
         roster = self._roster
         slots = [slot for slot in roster.staying if slot.facts]
-        if now < self.not_before or any(roster.trainers) or len(slots) < self.fewest:
+        if now < self.not_before or any(roster.trainers) or self.usable(slots) < self.fewest:
             return
         is_fresh_grant = all(slot.opened_at >= self.phase_since for slot in slots)
         if is_fresh_grant and len(slots) < self.most and roster.is_opening(now, GATHER_S):
             return
         trusted = [slot for slot in slots if roster.is_trusted(slot, now, free_disturbances=1)]
-        slots = self._enough(slots, whole_replicas_first(trusted, self.degree))
+        replicas = self._replicas_of(self._enough(slots, whole_replicas_first(trusted, self.degree)))
+        if sum(map(len, replicas)) < self.fewest:
+            replicas = self._replicas_of(whole_replicas_first(slots, self.degree)[: self.most])
         # As under torchrun, the ranks of one node are consecutive, unless a replica needs them elsewhere.
         founders = [
             roster.enlist(slot, number, len(replica))
-            for number, replica in enumerate(form_replicas(slots, self.degree, roster.room))
+            for number, replica in enumerate(replicas)
             for slot in replica
         ]
         self.loop, self.launched_at = None, now
         self._form("train", founders, now, founding=True)
         self.restore_before = None
+
+    def _replicas_of(self, slots: list[Slot]) -> list[list[Slot]]:
+        return form_replicas(slots, self.degree, self._roster.room, self.least_degree)
+
+    def usable(self, slots: list[Slot]) -> int:
+        """How many of these a launch could use."""
+        if self.least_degree == 1:
+            return min(len(slots), self.most)
+        return sum(map(len, self._replicas_of(whole_replicas_first(slots, self.degree)[: self.most])))
 
     def _enough(self, everyone: list[Choice], preferred: list[Choice]) -> list[Choice]:
         """The preferred, up to the most, and others only to reach the fewest."""
@@ -246,11 +259,10 @@ class Group:
             for slot in roster.staying
             if slot.facts and not (slot.trainer and slot.trainer.rank is not None)
         ]
-        return (
-            len(roster.members) < self.most
-            and any(roster.is_trusted(slot, now, free_disturbances=0) for slot in idle)
-            and not roster.is_opening(now, GATHER_S)
-        )
+        trusted = [slot for slot in idle if roster.is_trusted(slot, now, free_disturbances=0)]
+        return self.usable([*(member.slot for member in roster.members), *trusted]) > len(
+            roster.members
+        ) and not roster.is_opening(now, GATHER_S)
 
     def _resume(self, now: float) -> None:
         roster, members = self._roster, list(self._roster.members)

@@ -74,6 +74,12 @@ class Narrator:
                 now, "notice", f"This script recovers and resizes by restarting, because {ready.obstacle}."
             )
 
+    def too_small(self, degree: int, now: float) -> None:
+        message = (
+            f"A replica of {_count(degree, 'worker')} ran out of memory, so only larger ones are formed."
+        )
+        self._once(now, "notice", message)
+
     def straggler(self, trainer: Trainer, finding: Finding, is_replaced: bool, now: float) -> None:
         if finding.kind == "not_slow":
             self._journal.note(
@@ -106,13 +112,19 @@ class Narrator:
     def update(self, directive: Directive, now: float) -> None:
         journal, group, members = self._journal, self._group, self._roster.members
         progress, shortfall = journal.progress, directive.shortfall
+        is_short = group.phase is Phase.DOWN and group.usable(self._roster.staying) < group.fewest
+        if is_short and group.least_degree > 1 and not shortfall:
+            needed = _count(group.fewest, "worker")
+            shortfall = (
+                f"The job needs {needed} in replicas of at least {group.least_degree}, to fit in memory."
+            )
         progress.reason, journal.next_attempt_at = "", None
         if self.is_training:
             progress.state = JobState.RUNNING
             journal.switch("productive", now)
             self._announce(now)
             journal.has_run |= not journal.reports_steps
-        elif group.phase is Phase.DOWN and len(self._roster.staying) < group.fewest and shortfall:
+        elif is_short and shortfall:
             was_stopped = journal.has_run and not directive.preempt
             progress.state = JobState.WAITING_TO_RETRY if was_stopped else JobState.QUEUED
             self._size = 0

@@ -7,16 +7,19 @@ from itertools import accumulate, pairwise
 from outlast.supervisor.roster import Slot, Trainer
 
 
-def form_replicas(slots: Sequence[Slot], degree: int, room: Mapping[str, int]) -> list[list[Slot]]:
+def form_replicas(
+    slots: Sequence[Slot], degree: int, room: Mapping[str, int], least: int = 1
+) -> list[list[Slot]]:
     """In the order of their nodes. `room` is the most slots that the job has had on each node.
 
     A replica stays on a node that has had room for it, at a lower degree if it must: its ranks talk in every
-    layer. Only slots that no such replica needs are put together across nodes.
+    layer. Only slots that no such replica needs are put together across nodes. Slots that would make a
+    replica of fewer than `least` are left out.
     """
     replicas, strays = [], []
     for node, here in by_node(slots).items():
         at_home = max(room.get(node, 0), len(here)) // degree * degree
-        replicas += _evenly(here[:at_home], degree)
+        replicas += _evenly(here[:at_home], degree, least)
         strays += here[at_home:]
     whole = len(strays) // degree * degree
     # Too few for a replica of their own, they had better fill gaps than each hold much more of the model.
@@ -24,7 +27,7 @@ def form_replicas(slots: Sequence[Slot], degree: int, room: Mapping[str, int]) -
     if sum(degree - len(replica) for replica in damaged) >= len(strays) - whole:
         while len(strays) > whole:
             min(damaged, key=len).append(strays.pop())
-    return replicas + _evenly(strays, degree)
+    return [each for each in replicas + _evenly(strays, degree, least) if len(each) >= least]
 
 
 def by_node(slots: Sequence[Slot]) -> dict[str, list[Slot]]:
@@ -34,9 +37,11 @@ def by_node(slots: Sequence[Slot]) -> dict[str, list[Slot]]:
     return found
 
 
-def _evenly(slots: list[Slot], degree: int) -> list[list[Slot]]:
+def _evenly(slots: list[Slot], degree: int, least: int) -> list[list[Slot]]:
     """3+3 rather than 4+2, because the smaller replica needs the more memory on each GPU."""
     count = -(-len(slots) // degree)
+    if count * least > len(slots):
+        return [slots[start : start + degree] for start in range(0, len(slots), degree)]
     sizes = [(len(slots) + later) // count for later in reversed(range(count))]
     return [slots[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 

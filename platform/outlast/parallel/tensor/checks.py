@@ -12,6 +12,9 @@ from outlast.parallel.tensor.layers import LiveStretch, SplitLayer
 from outlast.parallel.tensor.replica import Replica
 from outlast.parallel.tensor.styles import PlanError
 from outlast.training.errors import LoopUsageError
+from outlast.training.tracked import Tracked
+from outlast_checkpoint import tree
+from outlast_checkpoint.parts import part_of
 
 Forward = Callable[[], Generator[Any, None, torch.Tensor]]
 """Has the script compute one and the same micro-batch, and returns its loss."""
@@ -102,6 +105,21 @@ def refuse_equal_shards(replica: Replica, layers: Sequence[SplitLayer]) -> None:
             "initialised after run.parallelize(). Initialise it before, or load whole weights with "
             "load_state_dict"
         )
+
+
+def refuse_loose_parts(tracked: Tracked, shards: Sequence[torch.Tensor]) -> None:
+    """A tracked clone of a part would be saved as if it were whole, and fit no other degree."""
+    slots = [each for optimizer in tracked.optimizers for each in optimizer.state.values()]
+    known = [*tracked.parameters, *(each for module in tracked.modules for each in module.buffers(False))]
+    known += [value for each in slots for value in each.values() if torch.is_tensor(value)]
+    addresses = {each.data_ptr() for each in known if each.layout == torch.strided}
+    shapes = {each.shape for each in shards if each.dim() > 1}
+    for name, tensor in tree.flatten(tracked.state)[1].items():
+        if tensor.shape in shapes and not part_of(tensor) and tensor.data_ptr() not in addresses:
+            raise LoopUsageError(
+                f"{name} is tracked and has the shape of this rank's part of a split weight, but nothing "
+                "says which part it is. For an average or a best model, track copy.deepcopy(model) instead"
+            )
 
 
 def refuse_unless_elementwise(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> None:

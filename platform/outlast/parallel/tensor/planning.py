@@ -13,6 +13,7 @@ from torch import nn
 
 from outlast.parallel.tensor.cuts import Cut
 from outlast.parallel.tensor.styles import PlanError, Style, understand
+from outlast_checkpoint.parts import part_of
 
 _HEAD_SIZE = re.compile(r"(\w+_)?head_?(dim|size)|(d|dim)_(per_)?head|d_kv?|hd|key_value_proj_dim")
 _HEAD_COUNT = re.compile(r"(\w+_|n)?(kv)?heads?(_kv)?|n?h|n_?kv")
@@ -112,8 +113,8 @@ def _resolve(model: nn.Module, pattern: str) -> list[tuple[tuple[str, ...], nn.M
 
 def _checked(layer: Layer) -> Layer:
     module, kind = layer.module, type(layer.module)
-    if hasattr(module, "stretch"):
-        raise PlanError(f"{layer.name} has been split already")
+    if any(map(part_of, module.parameters(recurse=False))):
+        raise PlanError(f"The weight of {layer.name} has been split already. Name tied layers in one plan")
     if kind not in (nn.Linear, nn.Embedding) or type(module.weight) is not nn.Parameter:
         advice = "Name the layers inside it, or leave it out of the plan"
         if isinstance(module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear):

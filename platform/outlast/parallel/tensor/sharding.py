@@ -59,7 +59,8 @@ class Sharding:
     def _start_from_rank_0(self, model: nn.Module) -> None:
         """As parallelize_module does. Ranks that built the model from one seed have nothing to send."""
         channel = self._team.channel
-        tensors = [each.detach() for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
+        everything = (*model.parameters(), *model.buffers())
+        tensors = [each.detach() for each in everything if not each.is_meta and not part_of(each)]
         with self._team.unrecoverable():
             if len(set(channel.exchange(int(digest(tensors)), "run.parallelize"))) == 1:
                 return
@@ -83,6 +84,7 @@ class Sharding:
             raise LoopUsageError("Pass a split model itself to run.track(), not its parameters")
         if self.replica.degree > 1:
             checks.refuse_equal_shards(self.replica, layers)
+            checks.refuse_loose_parts(tracked, self._shards())
         for optimizer in tracked.optimizers:
             self._adopt(optimizer)
 
