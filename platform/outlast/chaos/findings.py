@@ -9,6 +9,7 @@ from outlast.client import JobState
 HALFWAY = 0.5
 """A script that has come this far, and then does everything again, cannot resume."""
 _NEARLY_ALL_THE_TIME = 0.75
+_TRACK_EVERYTHING = "Give run.track all that training changes: schedulers, averages, counters and generators."
 
 
 def diagnose(run: Run, target: Target, undisturbed: Target) -> Finding | None:
@@ -16,7 +17,7 @@ def diagnose(run: Run, target: Target, undisturbed: Target) -> Finding | None:
     if run.state is JobState.SUCCEEDED and _began_again(target, undisturbed):
         return Finding(kind="restarts_from_zero", message=_why_from_zero(target))
     if (scheduler := _forgotten_scheduler(target, undisturbed)) and (
-        match in (None, "different") or _ends_at_another_rate(target, undisturbed)
+        match == "different" or target.divergence or (match and _ends_at_another_rate(target, undisturbed))
     ):
         advice = (
             "Add it to run.track(...), as in run.track(scheduler=scheduler)."
@@ -25,6 +26,9 @@ def diagnose(run: Run, target: Target, undisturbed: Target) -> Finding | None:
         )
         message = f"After a fault the {scheduler} scheduler started again from its beginning. {advice}"
         return Finding(kind="scheduler_not_restored", message=message)
+    if target.divergence:
+        message = f"After a fault the ranks' states differed: {target.divergence}. {_TRACK_EVERYTHING}"
+        return Finding(kind="state_differs", message=message)
     if run.state is not JobState.SUCCEEDED:
         cause = f"{run.failure.message} {run.failure.why_not_retried}" if run.failure else run.state
         after = f" after {run.faults[-1].kind!r}" if run.faults else ""
@@ -46,7 +50,7 @@ def diagnose(run: Run, target: Target, undisturbed: Target) -> Finding | None:
         )
         return Finding(kind="depends_on_world_size", message=message)
     advice = (
-        "Pass run.track everything that training changes: schedulers, averages, counters and generators."
+        _TRACK_EVERYTHING
         if target.is_loop
         else "Save and restore the optimizer, the scheduler, the place in the data and the random generators."
     )
@@ -80,10 +84,7 @@ def _forgotten_scheduler(target: Target, undisturbed: Target) -> str | None:
     if not (founders and processes):
         return None
     for process in processes:
-        # Without the optimizer's own count, one that did fewer steps than all, up to the end, has resumed.
-        has_resumed = (
-            process.first_count if process.counts else process.first_at > processes[0].first_at + 0.5
-        )
+        has_resumed = process.first_count if process.counts else process.pid not in target.founders
         for name, position in process.first_schedulers.items():
             if has_resumed and position == founders[0].first_schedulers.get(name):
                 return name

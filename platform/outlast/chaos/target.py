@@ -13,6 +13,7 @@ from outlast.client import JobState, JobStatus
 from outlast.spec import JobSpec
 
 _POLL_S = 0.04
+_DIVERGENCES = ("silent_corruption", "replicas_diverged", "rank_dependent_state")
 
 T = TypeVar("T")
 
@@ -44,7 +45,11 @@ class Target:
         """Since the script was last started."""
         self.longest_earlier_s = 0.0
         self.began_at: float | None = None
+        self.divergence: str | None = None
+        """The platform's evidence that the ranks no longer held the same state."""
+        self.founders: set[int] = set()
         self._leader: int | None = None
+        self._has_had_newcomer = False
         self._looked_at = time.monotonic()
 
     @property
@@ -63,23 +68,44 @@ class Target:
             return last.first_count + last.steps
         return last.steps if len(self.attempts) == 1 else None
 
+    @property
+    def has_rebuilt_state(self) -> bool:
+        """Whether a process has taken over in the middle. Survivors alone would hide what is not tracked."""
+        if processes := self.traces.processes():
+            return any(
+                each.pid not in self.founders and not (each.counts and each.first_count == 0)
+                for each in processes
+            )
+        return self._has_had_newcomer
+
     def look(self) -> JobStatus:
         before, status = self.status, self.job.status()
         self.status = status
         self.steps_redone += max(0, before.step - status.step)
         now = time.monotonic()
+        if (status.restarts, status.state.is_final) != (before.restarts, before.state.is_final):
+            self._stop_if_diverged()
         if not self.is_loop:
             self.attempts = self.traces.attempts()
         if status.state is JobState.RUNNING and status.workers:
             if status.workers[0].pid != self._leader:
                 self.longest_earlier_s = max(self.longest_earlier_s, self.running_s)
                 self._leader, self.running_s = status.workers[0].pid, 0.0
+            self.founders = self.founders or {worker.pid for worker in status.workers}
             self.running_s += now - self._looked_at
+            self._has_had_newcomer |= any(worker.pid not in self.founders for worker in status.workers)
             self.most_workers = max(self.most_workers, status.world_size)
         if self.began_at is None and self.step:
             self.began_at = self.attempts[0].first_at if self.attempts and not self.is_loop else time.time()
         self.furthest_step, self._looked_at = max(self.furthest_step, status.step), now
         return status
+
+    def _stop_if_diverged(self) -> None:
+        """Each process that joined would go the same way, and its healthy node be suspected."""
+        for event in self.job.events():
+            if self.divergence is None and event.failure and event.failure.kind in _DIVERGENCES:
+                self.divergence = event.failure.message
+                self.job.cancel()
 
     def until(self, condition: Callable[[], T], what: str) -> T:
         deadline = time.monotonic() + self.patience_s

@@ -75,6 +75,8 @@ def _summed_up(report: Report) -> Report:
     )
     if finished := [(run.goodput, run.seconds) for run in report.runs if run.goodput is not None]:
         report.goodput = sum(share * seconds for share, seconds in finished) / sum(s for _, s in finished)
+    if any(each.kind in ("state_differs", "scheduler_not_restored") for each in report.findings):
+        report.matches = False
     report.passed = not report.findings
     return report
 
@@ -86,6 +88,7 @@ class _Trial:
         self._victims = count(self._rng.randrange(spec.workers.max))
         self._fixed = fitting.changed(spec, workers=spec.workers.max)
         self._patience_s = options.time_limit_s
+        self._has_rebuilt_state = False
 
     def notice(self, message: str) -> None:
         self._report.notices.append(message)
@@ -117,9 +120,13 @@ class _Trial:
                         if kind == "storage"
                         else "the job ended before it took effect"
                     )
-        struck = {fault.kind for each in report.runs for fault in each.faults}
-        restarting = {kind for kind in self._options.faults if FAULTS[kind].restarts}
-        if not report.findings and not struck & (restarting or set(FAULTS)):
+        restarting = [kind for kind in self._options.faults if FAULTS[kind].restarts]
+        if restarting and calm.is_loop and not (report.findings or self._has_rebuilt_state):
+            self._tell("No new process has taken over yet. Running the job at one size, so that one must.")
+            self._spec = self._fixed
+            self._run_disturbed(["kill"])
+        is_tested = self._has_rebuilt_state if restarting else bool(report.runs)
+        if not (report.findings or is_tested):
             message = (
                 "No fault that would test it could strike. Let the job train for some seconds more, and see "
                 "that it does not resume from a path of its own."
@@ -190,16 +197,16 @@ class _Trial:
         if not target.strikes and target.status.state is JobState.SUCCEEDED:
             return False
         run = _describe(target)
+        self._has_rebuilt_state |= target.has_rebuilt_state or (
+            not target.is_loop and any(FAULTS[fault.kind].restarts for fault in run.faults)
+        )
         if run.state is JobState.SUCCEEDED:
             run.final_state = self._compare(target)
             lost_s = sum(fault.cost_seconds or 0 for fault in run.faults) + self._uncharged_s(target)
             run.goodput = max(0.0, 1 - lost_s / run.seconds)
         self._report.runs.append(run)
         self._tell(run)
-        diagnosis = diagnose(run, target, self._undisturbed)
-        if finding and diagnosis and diagnosis.kind == "scheduler_not_restored":
-            finding = None
-        if finding := finding or diagnosis:
+        if finding := finding or diagnose(run, target, self._undisturbed):
             self._report.findings.append(finding)
         return True
 
