@@ -24,8 +24,10 @@ spec:
           karpenter.sh/do-not-disrupt: "true"
       spec:
         serviceAccountName: outlast-head
-        # Ray's container runs whatever it is sent, so the account is mounted only in the other two.
+        # Only the controller and the autoscaler use it.
         automountServiceAccountToken: false
+        # A Ray driver, as the controller is, finds its node by looking for the raylet's process.
+        shareProcessNamespace: true
         securityContext: &user
           runAsNonRoot: true
           runAsUser: 1000

@@ -76,6 +76,7 @@ def test_every_groups_pod_is_admitted_where_only_restricted_ones_are(server, obj
         server.create({"apiVersion": "v1", "kind": "Pod", **group["template"], "metadata": metadata})
     pods = server.get("pods", "--namespace=outlast")["items"]
     mounts = [mount for pod in pods for mount in pod["spec"]["containers"][0].get("volumeMounts", [])]
+    assert pods[0]["spec"]["shareProcessNamespace"], "or the controller cannot find the head's raylet"
     assert len(pods) == 3 and [mount["mountPath"] for mount in mounts] == ["/tmp/ray"]
 
 
