@@ -72,7 +72,7 @@ def test_bad_usage_is_refused_before_anything_starts(tmp_path, spec, options, wo
 def test_a_production_spec_is_cut_down_and_cut_off_from_the_outside(tmp_path):
     real = JobSpec(
         name="big",
-        run="python train.py",
+        run="python train.py --data $DATA",
         workdir=tmp_path,
         workers={"min": 64, "max": 128},
         resources={"cpu": 16, "gpu": 1, "memory": "200GiB"},
@@ -85,7 +85,7 @@ def test_a_production_spec_is_cut_down_and_cut_off_from_the_outside(tmp_path):
     assert (spec.schedule, spec.webhook, spec.checkpoint.resume) == (None, None, None)
     assert spec.checkpoint.path == str(tmp_path / "own")
     assert (spec.workers.max, spec.resources.gpu, spec.resources.memory) == (4, 0, None)
-    assert spec.argv == ["python", "train.py", "--steps", "5"]
+    assert spec.argv[-1].endswith("python train.py --data $DATA --steps 5")
     assert len(notices) == 3
 
 

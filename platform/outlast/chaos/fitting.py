@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def fit(spec: JobSpec, arguments: Sequence[str], sandbox: Sandbox, workers: int)
     if resume == "latest":
         notices.append("The runs start afresh, although `checkpoint.resume` is latest.")
     changes = {
-        "run": [*spec.argv, *arguments],
+        "run": _with_arguments(spec.argv, arguments),
         "workers": {"min": min(spec.workers.min, workers), "max": workers},
         "spares": min(spec.spares, 1),
         "resources": {"cpu": sandbox.cpus, "gpu": gpus},
@@ -77,6 +78,12 @@ def fit(spec: JobSpec, arguments: Sequence[str], sandbox: Sandbox, workers: int)
     # Only keys known to act on nothing outside are carried over: no schedule, no webhook.
     kept = spec.model_dump(include={"name", "workdir", "tensor_parallel", "pip", "hang_timeout"})
     return JobSpec.model_validate(kept | changes), notices
+
+
+def _with_arguments(argv: list[str], arguments: Sequence[str]) -> list[str]:
+    if arguments and len(argv) == 3 and argv[0] in ("bash", "sh") and argv[1] == "-c":
+        return [*argv[:2], f"{argv[2].rstrip()} {shlex.join(arguments)}"]  # The shell would keep them.
+    return [*argv, *arguments]
 
 
 def changed(spec: JobSpec, **changes: Any) -> JobSpec:
