@@ -1,6 +1,7 @@
 """Evidence that the split model trains as the whole one would. A plan alone cannot show that."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import torch
 
 from outlast.parallel.tensor.layers import LiveStretch, SplitLayer
 from outlast.parallel.tensor.replica import Replica
-from outlast.parallel.tensor.styles import PlanError
+from outlast.parallel.tensor.styles import HOW_TO_FIT, PlanError
 from outlast.training.errors import LoopUsageError
 from outlast.training.tracked import Tracked
 from outlast_checkpoint import tree
@@ -25,6 +26,8 @@ _NORM_TOLERANCE = 0.02
 _NOISE = 1e-4
 """Of the largest norm. A gradient that is zero but for rounding need not be the same twice."""
 
+logger = logging.getLogger("outlast")
+
 
 def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
     """Run a micro-batch with whole activations, as the unsharded model would, and again with split ones."""
@@ -33,7 +36,14 @@ def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
         with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for stretch in stretches:
                 stack.enter_context(stretch.rehearsing(whole))
-            losses.append((yield from forward()))
+            try:
+                losses.append((yield from forward()))
+            except GeneratorExit:  # The script has raised, probably over a shape, and nothing else says why.
+                if not whole:
+                    logger.error(
+                        "The model ran with whole activations, and failed with split ones. %s", HOW_TO_FIT
+                    )
+                raise
             seen.append({each: each.seen[0] for each in stretches if each.seen})
     wrong = [each for each, was in seen[0].items() if each in seen[1] and _differ(was, seen[1][each])]
     first = min(wrong, key=lambda each: each.seen_at, default=None)
@@ -41,13 +51,7 @@ def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
     mine = [first.seen_at, first.name] if first else None
     verdicts = replica.meet("the rehearsal", [mine, _differ(losses[0], losses[1], coarsest)])
     if culprits := [culprit for culprit, _ in verdicts if culprit]:
-        raise PlanError(
-            f"Split, the model computes something else between {min(culprits)[1]}. Between those layers it "
-            "must treat each head or feature by itself, and take their number from the tensor, as in "
-            "view(batch, length, -1, head_dim). Say what a fused layer holds with "
-            "outlast.parallel.ColwiseParallel(head_dim=..., fused=...). Or keep the activations whole: "
-            "output_layouts=Replicate() on these columns, and input_layouts=Replicate() on this row"
-        )
+        raise PlanError(f"Split, the model computes something else between {min(culprits)[1]}. {HOW_TO_FIT}")
     if any(loss_differs for _, loss_differs in verdicts):
         raise PlanError(
             "One micro-batch gave two different losses. Either the output of a ColwiseParallel layer is used "
@@ -67,9 +71,11 @@ def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float | None =
     return bool(error > (tolerance or _tolerance(first)) * first.double().norm())
 
 
-def find_disagreement(replica: Replica, loss: float, norms: Sequence[tuple[str, torch.Tensor]]) -> str:
+def find_disagreement(
+    replica: Replica, losses: Sequence[torch.Tensor], norms: Sequence[tuple[str, torch.Tensor]]
+) -> str:
     """All ranks of a replica must have the same loss, and the same gradients for what they all hold whole."""
-    mine = torch.tensor([loss], dtype=torch.float64, device="cpu")
+    mine = torch.tensor([sum(map(float, losses))], dtype=torch.float64, device="cpu")
     if norms:
         mine = torch.cat([mine, torch.stack([each.double() for _, each in norms]).cpu()])
     rows = replica.compare(mine, "the comparison of gradients")
@@ -77,7 +83,7 @@ def find_disagreement(replica: Replica, loss: float, norms: Sequence[tuple[str, 
     floor = _NOISE * largest[1:].max() if norms else 0.0
     if not rows.isfinite().all():
         return ""
-    if spread[0] > _NORM_TOLERANCE * largest[0]:
+    if losses and spread[0] > _loss_tolerance(losses[0].dtype) * largest[0]:
         return (
             "The ranks of one replica computed different losses. They must run the same code on the same "
             "batch: do not use run.rank, a generator of your own, or a split layer's weight in the forward "
@@ -93,6 +99,12 @@ def find_disagreement(replica: Replica, loss: float, norms: Sequence[tuple[str, 
             "give it ColwiseParallel()"
         )
     return ""
+
+
+def _loss_tolerance(dtype: torch.dtype) -> float:
+    """The ranks run the same kernels on the same values, but not all kernels are deterministic."""
+    rounding = torch.finfo(dtype).eps
+    return max(2 * rounding, min(_GPU_TOLERANCE, 10 * math.sqrt(rounding)))
 
 
 def refuse_equal_shards(replica: Replica, layers: Sequence[SplitLayer]) -> None:

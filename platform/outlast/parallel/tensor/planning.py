@@ -116,7 +116,7 @@ def _checked(layer: Layer) -> Layer:
     if any(map(part_of, module.parameters(recurse=False))):
         raise PlanError(f"The weight of {layer.name} has been split already. Name tied layers in one plan")
     if kind not in (nn.Linear, nn.Embedding) or type(module.weight) is not nn.Parameter:
-        advice = "Name the layers inside it, or leave it out of the plan"
+        advice = "Name the layers inside it, or leave it and any layer tied to it out of the plan"
         if isinstance(module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear):
             advice = "Write nn.MultiheadAttention with Linear layers, or leave it out of the plan"
         raise PlanError(

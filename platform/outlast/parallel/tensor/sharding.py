@@ -151,7 +151,7 @@ class Sharding:
             for bucket in self._whole_buckets
             for parameter, norm in zip(bucket.parameters, bucket.norms, strict=True)
         ]
-        if not (complaint := checks.find_disagreement(self.replica, sum(map(float, losses)), norms)):
+        if not (complaint := checks.find_disagreement(self.replica, losses, norms)):
             self._agreements += 1
         elif self._agreements < _STEPS_TO_TRUST:
             raise PlanError(complaint)

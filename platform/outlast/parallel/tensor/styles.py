@@ -4,6 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+HOW_TO_FIT = (
+    "From a column layer to its row layer, a model must treat each head or feature by itself, and take their "
+    "number from the tensor, as in view(batch, length, -1, head_dim). Say what a fused layer holds with "
+    "outlast.parallel.ColwiseParallel(head_dim=..., fused=...). Or keep the activations whole, with "
+    "output_layouts=Replicate() on the columns and input_layouts=Replicate() on the row"
+)
+
 
 class PlanError(ValueError):
     """The plan does not fit the model, or the split model would compute something else."""
