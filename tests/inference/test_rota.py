@@ -56,6 +56,14 @@ def test_a_replica_leaves_once_its_successor_serves_and_its_requests_are_answere
     assert service.phases.keys() == {"b", "c"} and service.progress.restarts == 0
 
 
+def test_replicas_that_share_a_drained_node_serve_on_while_new_slices_are_cut():
+    service = Service(a=2)
+    service.grant({})
+    assert service.progress.world_size == 2
+    service.grant({}, shortfall="The cluster has no usable node.")
+    assert service.phases == {} and service.progress.state == "WAITING_TO_RETRY"
+
+
 def test_a_successor_that_never_loads_does_not_hold_up_a_drain_for_ever():
     service = Service(a=1)
     service.grant({"b": 1})

@@ -37,7 +37,7 @@ class Controller:
         self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce, self._tell_of_end)
         self.surveyor = Surveyor(self.jobs.active.values, self.schedule)
         self.queue, self.schedules = Queue(self.jobs, self.surveyor.in_flux), Schedules(self.jobs)
-        self.settings = Watched(Settings, home.root / "settings.yaml")
+        self.settings = Watched(Settings, home.settings_file)
         self.webhooks = webhooks.Webhooks(self.jobs.store)
         self.nodes: dict[str, fleet.Node] = {}
         self.warden = Warden(

@@ -98,9 +98,8 @@ class Ledger:
 
     def needing_as_much(self, job: int) -> Jobs:
         """Where there is no room for this job's workers, there is none for theirs."""
-        if self.claims[job].ceiling is not None:
-            return np.zeros(len(self.claims), bool)
-        return (self._needs >= self._needs[:, job, None]).all(axis=0)
+        as_much = np.all(self._needs >= self._needs[:, job, None], axis=0)
+        return np.asarray(as_much & (self.claims[job].ceiling is None))
 
     def own(self, job: int) -> Counts:
         return self._by_node(self.slots[job])

@@ -15,6 +15,7 @@ from outlast.spec.checks import check_spec
 from outlast.spec.document import Document, read_document
 from outlast.spec.errors import InvalidKey, Problem, SpecError
 from outlast.spec.models import JobSpec
+from outlast.spec.text import read_text
 
 MAX_SPEC_BYTES = 256 * 1024
 _MOST_PROBLEMS = 20
@@ -65,19 +66,7 @@ def load_spec(path: str | os.PathLike[str]) -> JobSpec:
 def _read_text(file: Path) -> str:
     if file.suffix in (".py", ".sh"):
         raise SpecError([Problem("", f"is a script. Submit a YAML spec that runs it. {_SMALLEST_SPEC}")])
-    try:
-        with open(file, encoding="utf-8-sig") as opened:
-            text = opened.read(MAX_SPEC_BYTES + 1)
-    except OSError as error:
-        raise SpecError([Problem("", f"cannot be read: {error.strerror}. Name a job's YAML file.")]) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SpecError([Problem("", "is not UTF-8 text. Save the file as UTF-8.", line)]) from None
-    if len(text) > MAX_SPEC_BYTES:
-        raise SpecError(
-            [Problem("", f"is over a spec's limit of {MAX_SPEC_BYTES // 1024} KiB. Is it the right file?")]
-        )
-    return text
+    return read_text(file, MAX_SPEC_BYTES, "Name a job's YAML file.")
 
 
 def _validate(document: Document, folder: Path) -> JobSpec:
@@ -108,7 +97,8 @@ def _path(detail: ErrorDetails) -> tuple[str, ...]:
 
 def _describe(detail: ErrorDetails, document: Document) -> Problem:
     path = _path(detail)
-    if path[:1] == ("workers",) and "replicas" in document.content and "workers" not in document.content:
+    typed = document.content if isinstance(document.content, dict) else {}
+    if path[:1] == ("workers",) and "replicas" in typed and "workers" not in typed:
         path = ("replicas", *path[1:])
     key, line, cause = ".".join(path), document.line_of(path), detail.get("ctx", {}).get("error")
     if isinstance(cause, InvalidKey):
@@ -121,7 +111,7 @@ def _describe(detail: ErrorDetails, document: Document) -> Problem:
     field = _KEYS.get(key)
     example = f"`{path[-1]}: {field.examples[0]}`" if field and field.examples else "what docs/spec.md shows"
     if detail["type"] == "missing":
-        if key == "run" and document.content.get("kind") == "inference":
+        if key == "run" and typed.get("kind") == "inference":
             return Problem(key, f"or `service` is required. Add {example}, or `service: app.py:Model`.", line)
         return Problem(key, f"is required. Add it, as in {example}.", line)
     wanted = "should hold keys and values" if detail["type"] == "model_type" else detail["msg"]

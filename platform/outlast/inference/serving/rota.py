@@ -164,7 +164,11 @@ class Rota:
         return vacancies
 
     def _let_go(self, now: float) -> None:
-        successors_due = bool(self._staying(Phase.STARTING))
+        directive = self._directive
+        # A grant that is whole but has too few slots is waiting for its slices to be cut.
+        is_whole = not (directive.shortfall or directive.preempt or self.outcome)
+        is_being_cut = is_whole and sum(directive.slots.values()) < directive.min_workers
+        successors_due = is_being_cut or bool(self._staying(Phase.STARTING))
         for seat in self._in(Phase.STARTING, Phase.SERVING):
             if seat.leaving_since is None:
                 continue
