@@ -94,7 +94,8 @@ def test_only_its_own_token_and_the_clusters_open_it(cluster, service):
 
 
 def test_nothing_listens_beyond_loopback_and_ray_is_told_no_secret(cluster, service):
-    listening = [each for process in cluster.processes() for each in process.net_connections()]
+    pids = {process.pid for process in cluster.processes()}
+    listening = [each for each in psutil.net_connections() if each.pid in pids]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in listening if each.status == "LISTEN"}
     assert addresses == {"127.0.0.1"}
     headers = {"Authorization": f"Bearer {Home(cluster.home).token()}"}
@@ -196,8 +197,9 @@ def test_a_replica_on_a_lost_node_moves(cluster, job, service):
 
 def test_a_new_supervisor_serves_at_the_same_address(cluster, job, service):
     before = replicas(job)
+    commands = psutil.process_iter(["cmdline"])
     (supervisor,) = (
-        each for each in cluster.processes() if each.cmdline()[-3:-1] == ["outlast.supervisor", job.id]
+        p for p in commands if (p.info["cmdline"] or [])[-3:-1] == ["outlast.supervisor", job.id]
     )
     supervisor.kill()
     wait_until(lambda: all(map(is_gone, before)), "the replicas to die with their supervisor")
