@@ -2,10 +2,14 @@
 
 import os
 import signal
+import subprocess
+import sys
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.cluster import Cluster
 from support.training import LONG, Trial
@@ -40,6 +44,25 @@ def test_a_replica_too_small_is_dropped_and_a_lone_one_comes_back_from_a_snapsho
     assert any("A replica of 1 worker ran out of memory" in each for each in trial.events("notice"))
     assert {tuple(each["replicas"]) for each in trial.trace("step")} == {(2,)}
     trial.assert_undisturbed()
+
+
+def test_the_shipped_job_under_torchrun_gives_the_weights_of_plain_python(tmp_path):
+    script = [
+        Path(__file__).parents[2] / "jobs/nonuniform/train.py",
+        "--steps=4",
+        "--dtype=float64",
+        "--save",
+    ]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"]
+    env = os.environ | {"OUTLAST_TENSOR_PARALLEL": "2"}
+    subprocess.run([sys.executable, *script, tmp_path / "whole"], check=True)
+    said = subprocess.check_output(
+        [sys.executable, *torchrun, *script, tmp_path / "split"], env=env, text=True
+    )
+    assert "step 4 on 2+1" in said
+    torch.testing.assert_close(
+        load_file(tmp_path / "split"), load_file(tmp_path / "whole"), rtol=0, atol=1e-9
+    )
 
 
 def test_2_2_to_2_1_and_back_ends_with_the_weights_of_one_unsharded_process(cluster, tmp_path):

@@ -79,8 +79,9 @@ class Group:
 
     @property
     def replicas(self) -> list[int]:
-        """Their degrees, if the script has split its model."""
-        return degrees_of(self._roster.members) if self.loop and self.loop.tensor_parallel else []
+        """Their degrees, unless the script has turned out not to split its model."""
+        is_split = self.loop.tensor_parallel if self.loop else self.degree > 1
+        return degrees_of(self._roster.members) if is_split else []
 
     def learn(self, ready: Ready, now: float) -> None:
         if self.loop is None:
@@ -183,7 +184,7 @@ class Group:
             member.settled, member.broken, member.paused, member.handed_over = False, False, None, None
             if purpose != "hand_over":
                 member.rank, member.leads = rank, rank == 0
-        degrees = tuple(degrees_of(members) if founding else self.replicas)
+        degrees = tuple(self.replicas)
         self._roster.actions.append(
             Form(self.generation, purpose, tuple(members), founding, self.restore_before, degrees)
         )

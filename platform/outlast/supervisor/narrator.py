@@ -159,7 +159,7 @@ class Narrator:
         if self._failed_at is not None:
             how = "in place" if group.in_place else "by a warm restart"
             message = f"Recovered {how} in {now - self._failed_at:.2f} s, with {workers}."
-            if again := self._journal.furthest_step - (self._journal.progress.step or 0):
+            if (again := self._journal.furthest_step - (self._journal.progress.step or 0)) > 0:
                 message += f" {_count(again, 'step')} to run again." * (not group.in_place)
             self._journal.note(now, "recovered", message)
         elif not self._announced_generation:
