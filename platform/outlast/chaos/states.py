@@ -155,6 +155,8 @@ def compare(found: Mapping[str, Distance], control: Mapping[str, Distance]) -> C
         return control[part].relative if part in control else 0.0
 
     def says(part: str) -> str:
+        if not found[part].relative:
+            return f"{part} is identical, and the rest is as close as undisturbed runs are"
         by_rounding = f", and by {noise(part):.1e} between undisturbed runs" if part in control else ""
         return f"{part} differed by {found[part].relative:.1e}{by_rounding}"
 
