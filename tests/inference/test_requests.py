@@ -151,6 +151,13 @@ async def served(timeout_s=30.0, is_public=False):
     await task
 
 
+async def test_small_answers_are_not_held_back_for_an_acknowledgement():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        Server(Gateway(Dispatcher(), None, 1.0), listener)
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 async def test_each_refusal_has_its_status(monkeypatch):
     monkeypatch.setattr(gateway, "MOST_BODY_BYTES", 10)
 

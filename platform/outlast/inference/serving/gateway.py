@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
-from socket import socket
+from socket import IPPROTO_TCP, TCP_NODELAY, socket
 from typing import Any
 
 import uvicorn
@@ -132,6 +132,8 @@ class Server(uvicorn.Server):
             timeout_keep_alive=75,  # Longer than load balancers keep theirs, or they would meet a closed one.
         )
         super().__init__(config)
+        # Connections inherit it. Without it, a small answer's body waits 40 ms for its headers' receipt.
+        listener.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1)
         self._listener = listener
 
     async def listen(self) -> None:
