@@ -90,7 +90,11 @@ def _describe(spec: "JobSpec", as_json: bool) -> None:
         "Command": safe(shlex.join(spec.argv)),
         "Serves": safe(spec.service.class_ if spec.service else ""),
         "Workers": f"{fewest} to {most}" if fewest < most else str(most),
-        "Each with": ", ".join(f"{name} {amount}" for name, amount in spec.resources if amount),
+        "Each with": ", ".join(
+            f"{name} {format_size(amount) if 'memory' in name else amount}"
+            for name, amount in spec.resources
+            if amount
+        ),
         "Code": f"{safe(str(spec.workdir))} ({count(len(files), 'file')}, {format_size(size)})",
         "Environment": safe(", ".join(spec.env)),
         "Checkpoints": safe(spec.checkpoint.path or "in the cluster's PLATFORM_HOME"),

@@ -23,6 +23,7 @@ from outlast.inference.serving.tokens import service_token
 from outlast.records import Event, JobState
 
 if TYPE_CHECKING:
+    from outlast.client.local import RunningCluster
     from outlast.inference.mig.inventory import NodeSlices
     from outlast.spec import JobSpec
 
@@ -45,6 +46,7 @@ class Client:
         local = Home.from_environment() if home is None else Home(Path(home).expanduser().resolve())
         if home is None:
             address = address or os.environ.get("PLATFORM_ADDRESS", "").strip()
+        self._home = local
         self._connection: Connection
         if address:
             token = token or os.environ.get("PLATFORM_TOKEN")
@@ -139,6 +141,18 @@ class Client:
 
     def metrics_token(self) -> str:
         return TypeAdapter(str).validate_json(self._connection.request("GET", "/metrics-token"))
+
+    def up(self, **options: Any) -> "RunningCluster":
+        """As `platform up`, whose options it takes by name: `up(nodes=3, cpus=1)`. It acts on the home."""
+        from outlast.client import local
+
+        return local.up(self._home, local.Options(**options))
+
+    def down(self) -> list[str]:
+        """As `platform down`. Returns the ids of the jobs that it has cancelled."""
+        from outlast.client import local
+
+        return local.down(self._home)[1]
 
     def close(self) -> None:
         self._connection.close()

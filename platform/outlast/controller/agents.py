@@ -11,14 +11,12 @@ from collections import Counter
 from typing import Any
 
 from outlast.controller.core import Controller
-from outlast.controller.fleet import AgentAway, Node
+from outlast.controller.fleet import GROUP_LABEL, AgentAway, Node
 from outlast.controller.ray_link import AgentCannotStart, RayLink
 
 _TICK_SECONDS = 0.25
 _HEARTBEAT_TICKS = 4
 _RETRY_SECONDS = 5.0
-_GROUP_LABEL = "ray.io/node-group"
-"""Ray sets it on the nodes that its autoscaler or KubeRay has started."""
 _STANDING_QUESTION = "signals"
 """It is always being asked, so it is no reason to keep a node."""
 
@@ -108,7 +106,7 @@ class Agents:
                     break
 
     def _can_rest(self, node: Node) -> bool:
-        return self._may_rest and (node.ray.draining or _GROUP_LABEL in node.ray.labels)
+        return self._may_rest and (node.ray.draining or GROUP_LABEL in node.ray.labels)
 
     def _should_rest(self, node: Node) -> bool:
         if not self._can_rest(node):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from outlast.cluster.home import Home
+from outlast.cluster.home import NO_HEAD, Home
 from outlast.contract import Directive
 from outlast.controller import fleet, webhooks
 from outlast.controller.capacity import Amount, why_never
@@ -61,6 +61,10 @@ class Controller:
         self.last_used = time.monotonic()
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self.jobs.lose_earlier_cluster(time.time())
+        if home.ray_life() == NO_HEAD:
+            self.nodes_seen.set()
+            for job in self.jobs.active.values():
+                job.run.shortfall = "Ray's head does not answer. The job goes on once it is back."
 
     def supervisor_secret(self, job: str, epoch: int) -> str:
         """Good for one supervisor's own routes and nothing else."""

@@ -303,7 +303,9 @@ class Warden:
         cursor = record.cursor
         while node.ray.death is None:
             try:
-                signals, cursor = await self._examiner.ask(node, "signals", int(node.ray.total.gpu), cursor)
+                # A pod with MIG slices declares no GPU, but has one whose faults matter.
+                gpus = int(node.ray.total.gpu) or int(node.ray.declares_slices)
+                signals, cursor = await self._examiner.ask(node, "signals", gpus, cursor)
             except AgentAway:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
