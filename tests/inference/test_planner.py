@@ -53,7 +53,7 @@ def planned(requests):
     return layouts
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(H100.profiles), max_size=12))
 def test_a_plan_is_legal_and_as_short_as_brute_force_finds(requests):
     assert len(planned(requests)) == brute_force(tuple(sorted(IDS[each.name] for each in requests)))

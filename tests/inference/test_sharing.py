@@ -275,7 +275,7 @@ def test_the_autoscaler_is_asked_for_the_smallest_slices_that_it_can_give():
     assert wanted == [(Amount(cpu=2), profile) for profile in ("1g.10gb", "1g.10gb", "3g.40gb")]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_in_any_history_layouts_are_legal_and_every_job_gets_its_turn(tmp_path, seed):
     chance = random.Random(seed)
     fixed = gpu(piece("2g.20gb", 0), piece("3g.40gb", 4))

@@ -50,7 +50,8 @@ def inspect(machine: Machine, declared: int | None) -> Preflight:
     result.checks += [*_gpu_checks(found), _network(machine)]
     cpu = machine.field("/proc/cpuinfo", "model name") or platform.machine()
     model = next((gpu.name for gpu in found if gpu.name), "GPU")
-    is_slice = any(gpu.is_sliced for gpu in found)
+    # The loads run on whole GPUs, so a node keeps its peers and its history while some are cut for a time.
+    is_slice = bool(found) and all(gpu.is_sliced for gpu in found)
     result.hardware = f"{len(ids)} x {'MIG slice' if is_slice else model}" if ids else cpu
     result.gpus = len(ids)
     host = Host(machine, os.environ, [gpu.address for gpu in found if gpu.address])
