@@ -230,7 +230,8 @@ class SplitEmbedding(SplitLayer, nn.Embedding):
             part = F.embedding(tokens, self.weight, self.padding_idx)
             return stretch.after_column(part, cut, self.training, compiled)
         (rows,) = cut.spans(stretch.held)
-        padding = rows.index(self.padding_idx) if self.padding_idx in rows else None
+        is_here = self.padding_idx is not None and self.padding_idx in rows
+        padding = (self.padding_idx or 0) - rows.start if is_here else None
         # A token outside the vocabulary is looked up as it is, and fails as it would have.
         is_elsewhere = (tokens >= 0) & (tokens < cut.width) & ((tokens < rows.start) | (tokens >= rows.stop))
         weight = self.weight if rows else F.pad(self.weight, (0, 0, 0, 1))
