@@ -106,6 +106,10 @@ class Checkpointer:
         if group:
             self._era = max((*group.generation, 0), self._era or FIRST_ERA)
 
+    def be_patient(self, retry_for: float) -> None:
+        """Try each storage request of later saves for at least this many seconds."""
+        self._storage.retry_for = max(self._storage.retry_for, retry_for)
+
     def can_save(self) -> bool:
         """Whether `save` would start at once, rather than wait for an earlier save to free its memory."""
         return self._ledger.free_slot() is not None

@@ -25,7 +25,7 @@ def test_jobs_and_schedules_come_back_after_every_process_is_killed(waiter, tmp_
         with closing(sqlite3.connect(cluster.home / "state" / "controller.db")) as database, database:
             database.execute("UPDATE schedules SET record = json_set(record, '$.next_at', 1.0)")
 
-        assert cluster.json("status", trial.job.id)["state"] == "RECOVERING"
+        assert cluster.json("status", trial.job.id)["state"] in ("RECOVERING", "WAITING_TO_RETRY")
         waiter.release()
         assert trial.finish().restarts == 1
         assert trial.trace("step")[stepped]["step"] >= 3

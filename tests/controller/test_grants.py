@@ -80,6 +80,12 @@ def test_an_urgent_job_shrinks_others_before_it_preempts_any():
     }
 
 
+def test_a_job_gives_up_whichever_of_its_slots_is_in_the_way():
+    cluster = {"g": Capacity(Amount(cpu=1, gpu=1))} | nodes(c=1)
+    claims = [running("elastic", 1, 2, g=1, c=1), Claim("urgent", Amount(cpu=1, gpu=1), 1, 1, priority=1)]
+    assert slots(claims, cluster)["elastic"] == {"c": 1}
+
+
 def test_preemption_takes_the_lowest_and_newest_and_no_more_than_it_needs():
     others = [running("old", 2, 2, a=2), running("large", 4, 4, a=4), running("new", 1, 1, a=1)]
     others.append(running("valued", 4, 4, priority=1, a=4))

@@ -254,7 +254,7 @@ def test_every_second_without_a_supervisor_is_accounted_for(tmp_path):
         assert jobs.attach(job, 1, 112).progress.time_spent == TimeSpent(queued=10, starting=2)
         jobs.lose_supervisor(job, 112, "")
         Queue(jobs).schedule(nodes, {"a"}, 113)
-        assert jobs.attach(job, 2, 115).progress.time_spent == TimeSpent(queued=10, starting=2, recovering=3)
+        assert jobs.attach(job, 2, 115).progress.time_spent == TimeSpent(queued=11, starting=2, recovering=2)
 
 
 def test_a_new_local_cluster_knows_that_the_old_ones_jobs_do_not_run(tmp_path):

@@ -72,6 +72,28 @@ def test_a_job_that_the_cluster_has_become_too_small_for_waits_ever_longer_until
     assert job.status().next_attempt_at is None
 
 
+def test_a_job_that_loses_its_supervisor_and_a_node_frees_the_rest(served):
+    job, _ = running(served)
+    small = served.submit()
+
+    def lose_both():
+        served.nodes["c"].ray = replace(served.nodes["c"].ray, death="gone")
+        served.core.jobs.lose_supervisor(served.core.jobs.find(job.id), time.time(), "")
+
+    served.act(lose_both)
+    served.act()
+    assert job.status().state == "WAITING_TO_RETRY" and job.status().next_attempt_at
+    assert small.status().state == "STARTING"
+
+
+def test_an_outage_of_the_cluster_costs_a_job_neither_its_timeout_nor_a_retry(served):
+    job, _ = running(served, timeout="12h", retry={"max": 0})
+    later, jobs = time.time() + 13 * 3600, served.core.jobs
+    served.act(lambda: jobs.lose_supervisor(jobs.find(job.id), later, "", with_cluster=True))
+    served.act(lambda: served.core.queue.schedule(dict.fromkeys(ALL, Capacity(CPU)), set(ALL), later))
+    assert not served.supervisor(job.id).assignment.directive.preempt
+
+
 def test_the_timeout_counts_no_time_in_the_queue_and_starts_again_on_a_retry(served):
     job, supervisor = running(served, timeout="1h")
     supervisor.report(time_spent=TimeSpent(queued=9999, productive=3000), held=ALL)

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from math import inf
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,15 @@ def test_every_version_opens_whole_and_its_jobs_go_on(served, version):
     supervisor.send()
     supervisor.report(state="SUCCEEDED")
     assert served.client.status("queued").state == "STARTING"
+
+
+@pytest.mark.parametrize(
+    ("typed", "days"), [("90d", 90), ("12 hours", 0.5), ("forever", inf), ("30", 0), ("6M", 0)]
+)
+def test_a_time_to_keep_that_could_be_misread_prunes_nothing(served, typed, days):
+    served.home.settings_file.write_text(f"keep_for: {typed}\n")
+    keep_for = served.core.settings.read().keep_for
+    assert (keep_for if served.core.settings.is_valid else 0) == days * 86400
 
 
 def test_pruning_takes_only_what_long_ended_jobs_have_left(served):

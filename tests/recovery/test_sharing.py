@@ -1,8 +1,11 @@
 """Jobs that give way to others, wait to retry, or run out of time."""
 
 import time
+from contextlib import closing
 
 from outlast import JobSpec
+from outlast_checkpoint.storage import RETRY_FOR_S
+from support import s3
 from support.hook import Hook
 from support.training import LONG, Trial
 from support.waiting import wait_until
@@ -36,6 +39,25 @@ def test_urgent_jobs_shrink_a_job_and_then_preempt_it_at_no_cost_in_steps(cluste
     trial.release("large")
     trial.until_training(3)
     assert (trial.finish().restarts, trial.events("failure")) == (0, [])
+    trial.assert_undisturbed()
+    trial.assert_no_step_ran_twice()
+
+
+def test_a_preempted_job_keeps_its_slots_until_storage_has_taken_its_state(cluster, tmp_path):
+    with s3.s3_server(tmp_path) as port, closing(s3.Proxy(port)) as proxy:
+        env = s3.CREDENTIALS | {"AWS_ENDPOINT_URL": proxy.url}
+        trial = Trial(tmp_path, **LONG).submit(cluster, env=env, checkpoint={"path": f"s3://{s3.BUCKET}/x"})
+        trial.until_training(1)
+        refused = []
+        proxy.meddle = lambda method, path: refused.append(time.time()) or (503, "SlowDown")
+        urgent = sleeper(cluster, tmp_path, "urgent", priority=1, workers=3)
+        wait_until(
+            lambda: refused and refused[-1] - refused[0] > RETRY_FOR_S + 1, "an ordinary save's patience"
+        )
+        assert urgent.status().state == "QUEUED"
+        proxy.meddle = lambda method, path: None
+        trial.release("urgent")
+        assert trial.finish().restarts == 0
     trial.assert_undisturbed()
     trial.assert_no_step_ran_twice()
 

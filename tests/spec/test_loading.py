@@ -189,6 +189,7 @@ def test_a_requirements_file_is_read_at_load(folder):
         ('schedule: "0 0 2 * * *"', 3, "schedule.cron", "has 6 fields"),
         ('schedule: {cron: "0 2 * * *", timezone: Berlin}', 3, "schedule.timezone", "Europe/Berlin"),
         ('schedule: {cron: "0 2 * * *", tz: UTC}', 3, "schedule.tz", "Did you mean `timezone`"),
+        ('schedule: "TZ=America/New_York */5 2 * 3 0#2"', 3, "schedule.cron", "clocks skip"),
         ("timeout: 0", 3, "timeout", "above zero"),
         ("webhook: example.com/hook", 3, "webhook", "https://"),
         ("tensor_parallel: 2", 3, "tensor_parallel", "at most 1 worker"),

@@ -65,7 +65,8 @@ def submit(
 
 def _add_schedule(spec: "JobSpec", as_json: bool) -> None:
     added = Client().add_schedule(spec).status()
-    say(f"Scheduled {typer.style(added.name, bold=True)}. It runs next at {next_run(added)}.", err=as_json)
+    when = "It stays paused." if added.paused else f"It runs next at {next_run(added)}."
+    say(f"Scheduled {typer.style(added.name, bold=True)}. {when}", err=as_json)
     if added.note:
         say(safe(added.note), err=as_json)
     print_json(added) if as_json else say(dim("To see, pause or remove it: platform schedules"))

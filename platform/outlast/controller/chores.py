@@ -1,10 +1,13 @@
 """What the controller does by the clock, with or without Ray: schedules, webhooks and pruning."""
 
 import asyncio
+import logging
 import time
 
 from outlast.controller import pruning
 from outlast.controller.core import Controller
+
+log = logging.getLogger("outlast.controller")
 
 _TICK_SECONDS = 0.25
 _PRUNE_EVERY_SECONDS = 600.0
@@ -27,8 +30,11 @@ async def _prune(controller: Controller) -> None:
         keep_for = settings.read().keep_for
         # A mistake in the file must not let the default delete what the operator meant to keep.
         if settings.is_valid:
-            while pruning.prune_jobs(store, time.time(), keep_for, controller.history.forget):
-                await asyncio.sleep(_TICK_SECONDS)
-            scheduled = [each.record.code for each in controller.schedules.by_name.values()]
-            pruning.prune_archives(store, time.time(), scheduled)
-        await asyncio.sleep(min(keep_for, _PRUNE_EVERY_SECONDS))
+            try:
+                while pruning.prune_jobs(store, time.time(), keep_for, controller.history.forget):
+                    await asyncio.sleep(_TICK_SECONDS)
+                scheduled = [each.record.code for each in controller.schedules.by_name.values()]
+                pruning.prune_archives(store, time.time(), scheduled)
+            except OSError as error:
+                log.error("Pruning has stopped for now: %s", error)
+        await asyncio.sleep(_PRUNE_EVERY_SECONDS)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from outlast.controller.jobs import Jobs, Refused, UnknownJob
 from outlast.spec import JobSpec
+from outlast.spec.environment import hide
 
 _LOOK_SECONDS = 25.0
 
@@ -68,7 +69,7 @@ async def _ask_child(module_and_arguments: list[str], env: dict[str, str], compl
     else:
         if child.returncode == 0:
             return os.fsdecode(output)
-        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = hide(errors.decode(errors="replace"), env.values()).strip().rpartition("\n")[2]
     raise Refused(f"{complaint}: {cause}")
 
 

@@ -78,6 +78,10 @@ class _Pass:
         room = ledger.free - ledger.reserved
         if ledger.fits(room, job).sum() < missing:
             room += ledger.extra_of(lenders)
+        # Jobs that wait ahead of this one count on the extra that there is.
+        if ledger.fits(room, job).sum() < missing and not ledger.reserved.any():
+            ledger.move_cores_away(job, lenders)
+            room = ledger.free + ledger.extra_of(lenders)
         if ledger.fits(room, job).sum() < missing:
             victims = self._priority < claim.priority
             if claim.admitted:  # Two jobs below their minimum must not wait for each other's slots.

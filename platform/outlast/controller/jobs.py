@@ -218,32 +218,34 @@ class Jobs:
         return amounts
 
     def lose_earlier_cluster(self, now: float) -> None:
-        """A local cluster takes its supervisors with it, so there is no need to ask Ray about them."""
-        for job in list(self.active.values()):
-            if job.run.supervised and job.run.cluster not in ("", self._cluster):
-                self.lose_supervisor(job, now, "It ended with the cluster.")
+        """Ray's head takes the supervisors with it, so there is no need to ask about them."""
+        with self.store.transaction():
+            for job in list(self.active.values()):
+                if job.run.supervised and job.run.cluster not in ("", self._cluster):
+                    self.lose_supervisor(job, now, "It ended with the cluster.", with_cluster=True)
 
-    def lose_supervisor(self, job: Job, now: float, how: str) -> None:
-        """Its workers end with it. The job keeps its slots for the next one."""
+    def lose_supervisor(self, job: Job, now: float, how: str, *, with_cluster: bool = False) -> None:
+        """Its workers end with it. The job keeps its slots for the next one.
+
+        A cluster's outage is held against neither the job's timeout nor its retries.
+        """
         run = job.run
         if run.cancelled_at is not None:
             self.end(job, now, JobState.CANCELLED, "Cancelled.")
             return
-        _settle_time(run, now)
+        if not with_cluster:
+            _settle_time(run, now)
+        has_run_long = run.attached and now - run.attached_at > supervision.PROGRESS_SECONDS
+        run.supervised, run.attached, run.rest = False, False, None
         self._hold(job, {}, now)
         run.progress.workers, run.progress.world_size, run.progress.next_attempt_at = [], 0, None
         if not run.admitted:  # It was only waiting, so nothing is lost.
-            run.supervised, run.attached, run.rest = False, False, None
             run.progress.state, run.progress.reason = JobState.QUEUED, ""
             self.commit(job)
             return
-        if (
-            run.attached
-            and run.progress.step is None
-            and now - run.attached_at > supervision.PROGRESS_SECONDS
-        ):
+        if has_run_long and run.progress.step is None:
             run.deaths_in_a_row = 0
-        run.deaths_in_a_row += 1
+        run.deaths_in_a_row += not with_cluster
         if run.deaths_in_a_row > min(supervision.DEATHS_IN_A_ROW, job.spec.retry.max):
             run.progress.failure = Failure(  # type: ignore[call-arg]  # mypy knows only the alias
                 failure_class="infrastructure",
@@ -254,7 +256,6 @@ class Jobs:
             )
             self.end(job, now, JobState.FAILED, run.progress.failure.message)
             return
-        run.supervised, run.attached, run.rest = False, False, None
         run.progress.state = JobState.RECOVERING
         run.progress.restarts += 1
         message = f"The job's supervisor was lost, and another takes over. {how}"
@@ -286,6 +287,8 @@ class Jobs:
         run.progress.reason = ""
         if run.progress.state is JobState.QUEUED:
             run.progress.state = JobState.STARTING
+        elif run.progress.state is JobState.WAITING_TO_RETRY:
+            run.progress.state = JobState.RECOVERING
         self.commit(job)
 
     def _close(self, job: Job, now: float) -> None:
@@ -342,6 +345,6 @@ def _settle_time(run: Run, now: float) -> None:
 
 
 def _extended(run: Run, now: float) -> TimeSpent:
-    column = _COLUMNS.get(run.progress.state, "recovering")
+    column = _COLUMNS.get(run.progress.state, "recovering") if run.supervised else "queued"
     spent = run.progress.time_spent
     return spent.model_copy(update={column: getattr(spent, column) + max(0.0, now - run.accounted_until)})

@@ -18,7 +18,7 @@ _NO_CEILING = 1 << 40
 
 
 class Ledger:
-    """A job's oldest slots, up to its minimum, are its core. The others are its extra."""
+    """A job's slots up to its minimum, at first the oldest, are its core. The others are its extra."""
 
     def __init__(
         self, claims: Sequence[Claim], nodes: Mapping[str, Capacity], released: Mapping[str, Amount]
@@ -74,6 +74,20 @@ class Ledger:
 
     def core_of(self, jobs: Jobs) -> Room:
         return self._load(self._core * jobs[self._job])
+
+    def move_cores_away(self, job: int, lenders: Jobs) -> None:
+        """Count as the lenders' extra those of their slots that `job` has most use for."""
+        entries = np.flatnonzero((lenders & (self.size > self.fewest))[self._job])
+        slots = self._core + self._extra
+        best = self.free + self._load(slots * (lenders & (self.size > self.fewest))[self._job])
+        use = self.fits(best, job)[self._node[entries]]
+        entries = entries[np.lexsort([entries, use, self._job[entries]])]
+        owners, slots = self._job[entries], slots[entries]
+        before = slots.cumsum() - slots
+        before -= before[np.searchsorted(owners, owners)]
+        cores = np.bincount(self._job, self._core, len(self.claims)).astype(np.int64)
+        self._core[entries] = np.minimum(slots, (cores[owners] - before).clip(0))
+        self._extra[entries] = slots - self._core[entries]
 
     def fits(self, room: Room, job: int) -> Counts:
         """How many more of its workers, on the nodes that take them."""

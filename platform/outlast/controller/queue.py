@@ -68,9 +68,8 @@ class Queue:
             self._situation, self._grants = situation, grant_with_slices(*situation)
 
         out = len(present - nodes.keys())
-        aside = f" {out} node{' is' if out == 1 else 's are'} out of service: see `platform nodes`." * bool(
-            out
-        )
+        verb = " is" if out == 1 else "s are"
+        aside = f" {out} node{verb} out of service: see `platform nodes`." if out else ""
         position = 0
         for job, claim in zip(queue, claims, strict=True):
             self._record(job, claim, self._grants[claim.job], present, aside, now)
@@ -102,8 +101,10 @@ class Queue:
                 events.append(Event(time=now, type="yielded", message=f"{message} to {given.yielded_to}."))
         elif run.preempted_for:
             shortfall = f"Preempted for {run.preempted_for}. {shortfall}"
-        elif run.rest == "capacity":
+        elif run.rest == "capacity" or (not run.supervised and run.progress.state is not JobState.QUEUED):
             run.admitted, given.slots = False, {}
+            if not run.supervised:
+                run.progress.state = JobState.WAITING_TO_RETRY
             # A job that only waits for its turn stays in the queue, where capacity is held back for it.
             if given.is_out_of_reach:
                 first_s = max(_SHORTEST_BACKOFF_SECONDS, job.spec.retry.backoff)

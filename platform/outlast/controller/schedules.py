@@ -36,6 +36,7 @@ class Schedule:
     spec: JobSpec
     record: ScheduleRecord
     busy_until: float = 0.0
+    is_held_up: bool = False
 
     @property
     def when(self) -> ScheduleSpec:
@@ -74,7 +75,7 @@ class Schedules:
         return any(schedule.record.next_at for schedule in self.by_name.values())
 
     def put(self, spec: JobSpec, now: float, *, code: str, checkpoint_root: str) -> Schedule:
-        """One of the same name gives way to it."""
+        """One of the same name gives way to it, and passes on a pause."""
         if spec.schedule is None:
             raise Refused("The spec has no `schedule`. Add one, or submit it as a job.")
         record = ScheduleRecord(
@@ -86,6 +87,7 @@ class Schedules:
         if earlier := self.by_name.get(spec.name):
             record.last_run, record.last_run_at = earlier.record.last_run, earlier.record.last_run_at
             record.note = "It has replaced an earlier schedule of this name."
+            record.next_at = earlier.record.next_at and record.next_at
         elif len(self.by_name) >= MOST_SCHEDULES:
             raise Refused(f"A cluster takes {MOST_SCHEDULES:,} schedules. Remove one first.")
         self._save(schedule := Schedule(spec, record))
@@ -125,10 +127,11 @@ class Schedules:
                 resume_from, notices = await earlier_runs.settle(spec, record.checkpoint_root, False)
             elif not why_not and spec.checkpoint.load:
                 resume_from, notices = await earlier_runs.pin(spec, record.checkpoint_root, self._jobs)
-        except Refused as error:
+        except (Refused, OSError) as error:
             record.note, schedule.busy_until = f"It is held up: {error}", clock() + _STORAGE_RETRY_SECONDS
+            schedule.is_held_up = True
             return
-        now, schedule.busy_until = clock(), 0.0
+        now, schedule.busy_until, schedule.is_held_up = clock(), 0.0, False
         if self.by_name.get(spec.name) is not schedule or record.next_at != due_at:
             return
         # The run and the next time are committed together, so no restart repeats or loses a firing.
@@ -150,7 +153,7 @@ class Schedules:
 
     def _why_skip(self, schedule: Schedule, now: float) -> str:
         when = schedule.when
-        if when.missed == "skip" and when.next_after(now - LATE_SECONDS) > now:
+        if when.missed == "skip" and not schedule.is_held_up and when.next_after(now - LATE_SECONDS) > now:
             return "it fell due while the controller was down"
         runs = [
             id

@@ -1,25 +1,40 @@
 """PLATFORM_HOME/settings.yaml, and how the controller follows a file that may be edited at any time."""
 
 import logging
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainValidator
 
 from outlast.health.policy import load_file
 from outlast.spec import SpecError
-from outlast.spec.section import PositiveSeconds, Section, Webhook
+from outlast.spec.quantities import parse_duration
+from outlast.spec.section import Section, Webhook
 
 log = logging.getLogger("outlast.controller")
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
+def _read_lifetime(given: object) -> float:
+    """Only in days or hours: `30` and `6M` would be read as seconds and minutes, and delete at once."""
+    text = str(given).strip().lower()
+    if text in ("forever", "for ever"):
+        return math.inf
+    if not re.fullmatch(r"[1-9]\d{0,5}\s*(d|days?|h|hours?)", text):
+        raise ValueError(
+            f"{given!r} is not a whole number of days or hours. Write `30d`, `12h` or `forever`."
+        )
+    return parse_duration(text)
+
+
 class Settings(Section):
     webhook: Webhook | None = None
     """Told of every job's end and every quarantine."""
-    keep_for: PositiveSeconds = 30 * 86400.0
+    keep_for: Annotated[float, PlainValidator(_read_lifetime)] = 30 * 86400.0
     """How long after its end a job's logs, events, charts and code stay."""
 
 

@@ -1,7 +1,7 @@
 """The job's environment variables and packages. No message here may hold a variable's value."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from outlast.spec.errors import InvalidKey
@@ -15,6 +15,7 @@ _SET_FOR_EACH_RANK = {
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"),
 }
 _INCLUDE = re.compile(r"(?:-r\s*|--requirement[=\s]\s*)(\S.*)")
+_SHORTEST_SECRET = 8
 
 
 def parse_env(given: object) -> dict[str, str]:
@@ -105,3 +106,11 @@ def _read_requirements(path: Path, including: tuple[Path, ...]) -> list[str]:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in text.replace("\\\n", " ").splitlines()]
     return parse_requirements([line for line in lines if line], path.parent, (*including, path))
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """Short values, such as `1` or `true`, would garble the text and give nothing away."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text

@@ -44,7 +44,7 @@ def _absolute(value: object, info: ValidationInfo) -> str:
 
 def _path_or_url(value: object, info: ValidationInfo) -> str:
     if isinstance(value, str) and (url := re.match(r"([A-Za-z][\w+]*):([/:].*)", value.strip())):
-        if not re.match(r"(:\w+:)*//.*[^/]", url[2]):
+        if not re.match(r"(:\w+:)*//.*[^/]", url[2]) or "\0" in value:
             raise ValueError(f"{value!r} is not a whole URL. Write one like `s3://bucket/folder`.")
         return url[0].rstrip("/")
     return _absolute(value, info)

@@ -4,12 +4,13 @@ import difflib
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from outlast.spec.errors import InvalidKey
 from outlast.spec.section import Section
 
 _NICKNAMES = {
@@ -68,6 +69,14 @@ class ScheduleSpec(Section):
         close = difflib.get_close_matches(typed, by_city, n=1, cutoff=0.8)
         example = by_city[close[0]] if close else "America/New_York"
         raise ValueError(f"{given!r} is not a time zone. Write its full name, such as `{example}`.")
+
+    @model_validator(mode="after")
+    def _fire_in_this_zone(self) -> Self:
+        try:
+            self.next_after(datetime(2025, 1, 1).timestamp())
+        except StopIteration:
+            raise InvalidKey("cron", f"names only times that the clocks skip in {self.timezone}.") from None
+        return self
 
     def next_after(self, moment: float) -> float:
         """The first firing later than `moment`, both in seconds since 1970."""

@@ -15,7 +15,7 @@ from outlast.supervisor.uplink import Superseded
 try:
     outcome = asyncio.run(supervise(sys.argv[1], int(sys.argv[2])))
 except Superseded:
-    sys.exit("The controller has ended this supervisor's epoch.")
+    sys.exit(f"The job has ended, or has another supervisor. To see why: platform status {sys.argv[1]}")
 if outcome is JobState.CANCELLED:
     # Ray's dashboard reads STOPPED only for a job that was stopped through Ray, as the controller now does.
     time.sleep(3)

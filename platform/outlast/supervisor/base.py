@@ -9,8 +9,9 @@ from itertools import count
 
 from outlast.contract import Assignment, Directive, LogLines, Report, StepRecord
 from outlast.records import Event, Failure, JobState, Progress
+from outlast.spec.environment import hide
 from outlast.supervisor.journal import Journal
-from outlast.supervisor.uplink import LogQueue, Uplink, hide
+from outlast.supervisor.uplink import LogQueue, Uplink
 
 _TICK_S = 0.25
 _REPORT_EVERY_S = 0.5

@@ -203,6 +203,7 @@ class Fleet:
             _keepers(slots),
             _keepers(others),
             list(form.degrees),
+            vacates=form.purpose == "hand_over" and all(slot.leaving_since is not None for slot in slots),
         )
         environments = self._environments(slots, form.restore_before) if form.founding else []
         for rank, member in enumerate(form.members):

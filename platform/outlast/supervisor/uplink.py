@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Iterable
 
 import httpx
 from tenacity import retry, retry_if_exception, wait_fixed
@@ -14,7 +13,6 @@ from outlast.contract import Assignment, Directive, LogLines, Report
 _UNSENT_LOG_BYTES = 32 << 20
 """While the controller is away, output past this is dropped rather than let it hold up training."""
 _REPORT_LOG_BYTES = 2 << 20
-_SHORTEST_SECRET = 8
 
 
 class Superseded(Exception):
@@ -95,11 +93,3 @@ class LogQueue:
             self._bytes -= size
             taken.append(lines)
         return taken
-
-
-def hide(text: str, secrets: Iterable[str]) -> str:
-    """Short values, such as `1` or `true`, would garble the text and give nothing away."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text

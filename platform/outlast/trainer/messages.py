@@ -68,6 +68,8 @@ class Membership(Message):
     other_keepers: list[str] = field(default_factory=list)
     degrees: list[int] = field(default_factory=list)
     """How many consecutive ranks each tensor-parallel replica has."""
+    vacates: bool = False
+    """The members' slots are given up after this hand-over, and every snapshot with them."""
 
 
 @dataclass

@@ -18,6 +18,8 @@ LOOP_STATE = "outlast.loop"
 SNAPSHOT_SHARE = 0.002
 """Of the loop's time. Hashing and the partner's copy cost about twice as much again, in other processes."""
 _SLOT_POLL_S = 0.002
+_LAST_SAVE_PATIENCE_S = 540.0
+"""A little less than the supervisor keeps slots for."""
 
 
 class Ballot(IntFlag):
@@ -77,6 +79,8 @@ class Saver:
         )
         for checkpoints in filter(None, (self._checkpoints, self._origin)):
             checkpoints.group = self._group
+        if membership.vacates and self.enabled:
+            self.checkpoints.be_patient(_LAST_SAVE_PATIENCE_S)
         # A rank that has just been lost may never have written its share.
         self._in_doubt, self._storing = self._storing or self._in_doubt, None
 
