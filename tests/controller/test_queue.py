@@ -88,10 +88,12 @@ def test_a_job_that_loses_its_supervisor_and_a_node_frees_the_rest(served):
 
 def test_an_outage_of_the_cluster_costs_a_job_neither_its_timeout_nor_a_retry(served):
     job, _ = running(served, timeout="12h", retry={"max": 0})
-    later, jobs = time.time() + 13 * 3600, served.core.jobs
-    served.act(lambda: jobs.lose_supervisor(jobs.find(job.id), later, "", with_cluster=True))
-    served.act(lambda: served.core.queue.schedule(dict.fromkeys(ALL, Capacity(CPU)), set(ALL), later))
-    assert not served.supervisor(job.id).assignment.directive.preempt
+    jobs = served.core.jobs
+    jobs.find(job.id).run.accounted_until -= 13 * 3600
+    served.act(lambda: jobs.lose_supervisor(jobs.find(job.id), time.time(), "", with_cluster=True))
+    served.act()
+    assignment = served.supervisor(job.id).assignment
+    assert assignment.progress.time_spent.queued > 13 * 3600 and not assignment.directive.preempt
 
 
 def test_the_timeout_counts_no_time_in_the_queue_and_starts_again_on_a_retry(served):

@@ -1,41 +1,11 @@
 """The thin loop around the coordinator."""
 
-import json
-import logging
-import os
-import time
-
-import ray
-
-from outlast import contract
 from outlast.contract import Assignment, Directive, Report
 from outlast.records import JobState
 from outlast.supervisor.base import Supervisor
 from outlast.supervisor.coordinator import Coordinator
 from outlast.supervisor.fleet import Fleet
 from outlast.supervisor.uplink import Uplink
-
-_JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-
-
-async def supervise(job: str, epoch: int) -> JobState:
-    uplink = Uplink(job, epoch)
-    assignment, code = await uplink.assignment(), await uplink.code()
-    began = time.monotonic()
-    _connect_to_ray()
-    if assignment.spec.service:
-        from outlast.inference.serving.supervisor import ServiceSupervisor
-
-        return await ServiceSupervisor(uplink, assignment, epoch, code, began).run()
-    return await CommandSupervisor(uplink, assignment, epoch, code, began).run()
-
-
-def _connect_to_ray() -> None:
-    # Workers would inherit this job's runtime environment, and with it the supervisor's token.
-    if config := os.environ.get(_JOB_CONFIG_VARIABLE):
-        os.environ[_JOB_CONFIG_VARIABLE] = json.dumps({**json.loads(config), "runtime_env": {}})
-    os.environ["RAY_ADDRESS"] = os.environ[contract.RAY_ADDRESS_VARIABLE]
-    ray.init(namespace=contract.RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
 
 
 class CommandSupervisor(Supervisor):
