@@ -13,6 +13,7 @@ import threading
 from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 
+from outlast.launch import lightning
 from outlast.launch.command import PythonCommand
 from outlast.trainer import attended
 
@@ -82,6 +83,7 @@ def forget_template() -> None:
 def run(command: PythonCommand) -> None:
     """Leaves as the script does, so that the interpreter's own shutdown follows."""
     _set_buffering(unbuffered="u" in command.flags or bool(os.environ.get("PYTHONUNBUFFERED")))
+    lightning.accommodate()
     script_frames: list[TracebackType | None] = []
     try:
         with attended():

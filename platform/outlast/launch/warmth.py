@@ -9,11 +9,14 @@ import io
 import os
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
+
+from outlast.launch.lightning import RANK_READERS
 
 REQUIRED_MODULES = ("torch", "torch.distributed")
 # What a first optimizer, DDP wrapper, DataLoader or checkpoint would otherwise import.
@@ -122,7 +125,8 @@ class Warmth:
                     walk.pop()
                 else:
                     walk.clear()
-                    read.add(name)
+                    if not (name in PER_RANK_NAMES and _asking_module() in RANK_READERS):
+                        read.add(name)
                 return super().__getitem__(name)
 
         gc.disable()
@@ -171,6 +175,12 @@ def apply_thread_count() -> None:
     threads = threads or min(psutil.cpu_count(logical=False) or usable, usable)
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
+
+
+def _asking_module() -> str:
+    """The one that is reading the environment, through however many of the standard library's calls."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(name for name in names if name not in (__name__, "os", "collections.abc"))
 
 
 def _let_gloo_finish() -> None:
