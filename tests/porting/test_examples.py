@@ -89,6 +89,11 @@ def test_lightning_takes_its_size_from_uneven_nodes(cluster, tmp_path):
 
 @needs_lightning
 def test_lightning_survives_sigterm_although_its_handler_starts_a_collective(cluster, tmp_path):
-    trial = submit(cluster, tmp_path, example("Lightning"), faults=[{**KILL, "do": "SIGTERM"}])
+    """Inside the step, that collective meets the other rank's gradients."""
+    strike = 'strike("forward", self.global_step, self.global_rank)'
+    source = example("Lightning").replace("x, y = batch", f"x, y = batch; {strike}")
+    source = source.replace("from task import", "from faults import strike\nfrom task import")
+    fault = {**KILL, "at": "forward", "do": "SIGTERM"}
+    trial = submit(cluster, tmp_path, source, faults=[fault])
     assert trial.finish().restarts == 1
     assert trial.trace("step")[-1]["step"] == STEPS

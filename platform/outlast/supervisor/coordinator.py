@@ -308,6 +308,11 @@ class Coordinator:
         pulses = [_as_of(member.pulse, now - (member.pulse_at or now)) for member in members]
         longest_step_s = self.journal.longest_step_s if self.group.loop and not members[0].finished else None
         if stuck := find_stuck(pulses, self._hang_timeout, longest_step_s):
+            notified = [member for member in members if member.preempted and not member.ready]
+            if notified and stuck.verdict.kind == "collective_mismatch":
+                # A handler that starts a collective, as Lightning's does, puts its rank out of turn.
+                self._fail(blame(notified[0], "preempted", "it fell out of step after SIGTERM"), now)
+                return
             culprits: list[Trainer | None] = [members[rank] for rank in stuck.ranks]
             for trainer in culprits or [None]:
                 node = trainer.slot.node if trainer else None
