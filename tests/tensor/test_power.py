@@ -29,7 +29,26 @@ FakeNvml({{**H100, "PowerManagementLimitConstraints": [200_000, {MOST}]}}).insta
 pynvml.nvmlDeviceGetPowerManagementLimit = lambda device: int(limit.read_text())
 pynvml.nvmlDeviceSetPowerManagementLimit = set_limit
 """
-AGENT = "import asyncio, sys; from outlast.worker import power; asyncio.run(power.keep_governor(sys.argv[1]))"
+GOVERNOR = (
+    "import asyncio, sys; from outlast.worker import power; asyncio.run(power.keep_governor(sys.argv[1]))"
+)
+AGENT = """
+import asyncio, sys, types
+from outlast.worker import agent
+
+context = types.SimpleNamespace(get_node_id=lambda: sys.argv[1])
+agent.ray = types.SimpleNamespace(is_initialized=lambda: True, get_runtime_context=lambda: context)
+agent.NodeAgent._warm = lambda self: asyncio.Future()
+
+async def live():
+    node = agent.NodeAgent("127.0.0.1")
+    while True:
+        await node.heartbeat("controller")
+        await asyncio.sleep(0.1)
+
+asyncio.run(live())
+"""
+RESTORE = "from outlast.worker import power; power.restore_limits()"
 TRAINER = """
 import sys, time
 from outlast.trainer.power import ask_for_power
@@ -52,8 +71,8 @@ class Node:
         self._started.append(subprocess.Popen(command, env=self._env | env, stdin=subprocess.PIPE))
         return self._started[-1]
 
-    def agent(self, boost):
-        return self._start(AGENT, self.id, OUTLAST_POWER_BOOST=boost, PYTHONPATH=self._path)
+    def agent(self, boost, code=GOVERNOR):
+        return self._start(code, self.id, OUTLAST_POWER_BOOST=boost, PYTHONPATH=self._path)
 
     def trainer(self, factor):
         return self._start(TRAINER, factor, OUTLAST_POWER_CLAIM=f"{self.id} 1")
@@ -82,7 +101,7 @@ def test_the_limit_stays_in_range_and_comes_back_whatever_is_killed(node):
 
     node.trainer(8 / 7)
     node.until_limit(int(USUAL * (8 / 7)))
-    (governor,) = psutil.Process(agent.pid).children()
+    _, governor = psutil.Process(agent.pid).children(recursive=True)
     governor.kill()
     node.until_limit(USUAL)
 
@@ -92,14 +111,25 @@ def test_the_limit_stays_in_range_and_comes_back_whatever_is_killed(node):
     node.until_limit(USUAL)
 
 
-def test_the_next_agent_restores_the_limit_even_without_the_opt_in(node):
+def test_a_nodes_agent_raises_the_limit_and_it_comes_back_when_ray_ends_that(node):
+    agent, _ = node.agent("1.3", AGENT), node.trainer(4 / 3)
+    node.until_limit(MOST)
+    agent.send_signal(signal.SIGSTOP)
+    for child in psutil.Process(agent.pid).children():  # As Ray does.
+        child.kill()
+    agent.kill()
+    node.until_limit(USUAL)
+
+
+@pytest.mark.parametrize("successor", [GOVERNOR, RESTORE], ids=["the next agent", "whoever killed them"])
+def test_the_limit_is_restored_after_everything_was_killed_even_without_the_opt_in(node, successor):
     agent, _ = node.agent("1.1"), node.trainer(2)
     node.until_limit(int(USUAL * 1.1))
-    (governor,) = psutil.Process(agent.pid).children()
+    _, governor = psutil.Process(agent.pid).children(recursive=True)
     governor.send_signal(signal.SIGSTOP)
     agent.kill()
     governor.kill()
-    assert node.agent("").wait(60) == 0
+    assert node.agent("", successor).wait(60) == 0
     node.until_limit(USUAL)
 
 

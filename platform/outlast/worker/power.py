@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import signal
+import subprocess
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -24,6 +25,8 @@ from outlast.trainer.power import address_on
 BOOST_VARIABLE = "OUTLAST_POWER_BOOST"
 """The most by which a limit may be multiplied. Read from the node's environment, never from a job's."""
 _RESTART_S = 1.0
+_RESTORE_S = 10.0
+_COMMAND = (sys.executable, "-P", "-m", __name__)
 
 logger = logging.getLogger("outlast")
 
@@ -41,10 +44,9 @@ async def keep_governor(node: str) -> None:
     """For a node's agent to run. NVML can hang, so the governor is a process of its own."""
     boost = allowed_boost()
     while boost > 1 or _raised():
-        command = [sys.executable, "-P", "-m", __name__, node, str(boost)]
         # In a session of its own, it outlives a signal to the agent's group, and sees its input close.
         governor = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
+            *_COMMAND, node, str(boost), stdin=asyncio.subprocess.PIPE, start_new_session=True
         )
         assert governor.stdin
         try:
@@ -53,6 +55,13 @@ async def keep_governor(node: str) -> None:
         finally:
             governor.stdin.close()
         await asyncio.sleep(_RESTART_S)
+
+
+def restore_limits() -> None:
+    """For whoever has just killed every process of a node, the governor included."""
+    if _raised():
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.run(_COMMAND, timeout=_RESTORE_S, check=False)
 
 
 def _records() -> Path:
@@ -123,12 +132,18 @@ async def _govern(node: str, boost: float) -> None:
     await ended.wait()  # Then the claims are cancelled, and each restores its limit.
 
 
-def main(node: str, boost: float) -> None:
+def main(node: str = "", boost: str = "1") -> None:
+    """Without arguments, it only restores."""
     for record in _raised():
         set_limit(record.name, 1.0)
-    if boost > 1:
-        asyncio.run(_govern(node, boost))
+    if float(boost) == 1:
+        return
+    # Ray kills an actor's children when it ends, but not theirs.
+    if os.fork():
+        os.wait()
+    else:
+        asyncio.run(_govern(node, float(boost)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]))
+    main(*sys.argv[1:])
