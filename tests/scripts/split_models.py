@@ -83,6 +83,31 @@ class Fused(nn.Module):
         return x + self.down(F.gelu(gate) * up)
 
 
+class Configured(nn.Module):
+    """Starts from small weights, as GPT-2 does, and keeps its number of heads where no plan can set it."""
+
+    def __init__(self):
+        super().__init__()
+        self.config = {"heads": 4}
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
+        nn.init.normal_(self.qkv.weight, std=0.06)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.config["heads"], -1)).permute(2, 0, 3, 1, 4)
+        return x + self.out(
+            F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        )
+
+
+class RecomputedDropout(GatedMlp):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        return self.w2(checkpoint(self.drop, self.w1(x) * self.w3(x), use_reentrant=self.reentrant))
+
+
 class Model(nn.Module):
     def __init__(self, block, **options):
         super().__init__()
@@ -122,6 +147,7 @@ FUSED = {
     "layers.*.gate_up": ColwiseParallel(),
     "layers.*.down": RowwiseParallel(),
 }
+GATED = {"layers.*.w[13]": ColwiseParallel(), "layers.*.w2": RowwiseParallel()}
 VOCABULARY_TOO = {
     "embed": RowwiseParallel(input_layouts=Replicate()),
     "head": ColwiseParallel(output_layouts=Replicate()),
@@ -152,7 +178,13 @@ MODELS = {
         {"layers.*.linear1": "colwise", "layers.*.linear2": "rowwise"},
     ),
     "on meta, layer by layer": lambda: (Model(Fused), None),
+    "normed queries on meta": lambda: MODELS["normed queries"](),
+    "fine-tuned": lambda: (Model(Grouped), GROUPED | VOCABULARY_TOO),
     "llama": llama,
+    "needless sum": lambda: (Model(Grouped), GROUPED | {"norm": parallel.ReplicatedParallel()}),
+    "configured heads": lambda: (Model(Configured), {"layers.*.qkv": "colwise", "layers.*.out": "rowwise"}),
+    "recomputed dropout": lambda: (Model(RecomputedDropout, reentrant=False), GATED),
+    "reentrant dropout": lambda: (Model(RecomputedDropout, reentrant=True), GATED),
     "unplanned norm": lambda: (Model(Grouped, normed=True), GROUPED),
     "unplanned interleaving": lambda: (Model(Fused, interleaved=True), FUSED),
 }
@@ -167,6 +199,17 @@ def loss_of(model, tokens):
     return F.cross_entropy(getattr(logits, "logits", logits).flatten(0, 1), tokens[:, 1:].flatten())
 
 
+def fine_tuning(model):
+    """An optimizer that is made before the split, with named groups, for a model that is partly frozen."""
+    first, second = model.layers
+    for frozen in (first.attention, first.mlp.w1.weight, second.attention.wk, second.mlp.w2.weight):
+        frozen.requires_grad_(False)
+    matrices = [each for each in model.named_parameters() if each[1].dim() > 1]
+    others = [each for each in model.named_parameters() if each[1].dim() == 1]
+    groups = [{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 0.02}]
+    return torch.optim.AdamW(groups, lr=0.01, eps=1e-4, fused=True)
+
+
 def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False, dtype=torch.float64):
     run = outlast.init(seed=3)
     buckets.BUCKET_BYTES, sends, send = 4096, [], ShardBucket.send
@@ -174,6 +217,7 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
     torch.manual_seed(run.rank if name == "gathered" else 0)
     model, plan = MODELS[name]()
     model.to(dtype)
+    optimizer = fine_tuning(model) if name == "fine-tuned" else None
     if split and name == "on meta, layer by layer":
         weights = copy.deepcopy(model.state_dict())
         for layer in model.to("meta").layers:
@@ -181,13 +225,17 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
         model.to_empty(device="cpu").load_state_dict(weights)
         model.head.weight = model.embed.weight
         run.parallelize(model, VOCABULARY_TOO)
+    elif split and name == "normed queries on meta":
+        weights = copy.deepcopy(model.state_dict())
+        run.parallelize(model.to("meta"), plan).to_empty(device="cpu").load_state_dict(weights)
+        model.head.weight = model.embed.weight
     elif split:
         run.parallelize(model, plan)
     if mistake == "late initialisation":
         for parameter in model.parameters():
             nn.init.normal_(parameter, std=0.1)
     average = copy.deepcopy(model).requires_grad_(False)
-    optimizer = (torch.optim.Adafactor if mistake == "Adafactor" else torch.optim.AdamW)(
+    optimizer = optimizer or (torch.optim.Adafactor if mistake == "Adafactor" else torch.optim.AdamW)(
         model.parameters(), lr=0.01, **({} if mistake else {"eps": 1e-4})
     )
     scaler = torch.amp.GradScaler("cpu", enabled=scaled)
@@ -208,7 +256,7 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
         scaler.unscale_(optimizer)
         if mistake == "own norm":
             torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
-        by_hand = sum((each.grad.data**2).sum() for each in model.parameters()) ** 0.5
+        by_hand = sum((each.grad.data**2).sum() for each in model.parameters() if each.requires_grad) ** 0.5
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         largest = first.abs().max()
         scaler.step(optimizer)

@@ -27,6 +27,8 @@ def assert_same(ranks, reference, tolerance=1e-9, parts=("outcome", "figures")):
         ("recomputed", "2+1"),
         ("reentrant", "2+1"),
         ("normed queries", "3"),
+        ("normed queries on meta", "2+1"),
+        ("fine-tuned", "3+1"),
         ("interleaved", "2+1"),
         ("gathered", "2+1"),
         ("encoder layers", "2+1"),
@@ -48,6 +50,12 @@ def test_a_hugging_face_llama_with_its_own_plan(models):
     (reference,) = on_replicas("1", models.train, "llama", split=False)
     # Its norms compute in float32, whatever the model's dtype.
     assert_same(on_replicas("2", models.train, "llama"), reference, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", ["normed queries", "fused"])
+def test_rounding_in_half_precision_is_not_taken_for_a_wrong_plan(models, name):
+    for rank in on_replicas("3", models.train, name, dtype=torch.bfloat16, steps=1):
+        assert not isinstance(rank, Exception), rank
 
 
 def test_a_compiled_model(models):
@@ -83,6 +91,10 @@ def test_a_checkpoint_loads_at_any_degree_and_exports_whole(models, name, tmp_pa
     [
         ("unplanned norm", {}, PlanError, "attention.q_norm.weight"),
         ("unplanned interleaving", {}, PlanError, "something else between layers.0.qkv and layers.0.out"),
+        ("configured heads", {"dtype": torch.bfloat16}, PlanError, "something else between layers.0.qkv"),
+        ("needless sum", {}, PlanError, "the whole gradient of norm."),
+        ("recomputed dropout", {}, PlanError, "Checkpoint the whole module"),
+        ("reentrant dropout", {}, PlanError, "Checkpoint the whole module"),
         ("fused", {"compiled": True}, PlanError, "dropout between layers.0.qkv"),
         ("fused", {"mistake": "Adafactor"}, LoopUsageError, "Adafactor updates a parameter from more"),
         ("fused", {"mistake": "late initialisation"}, LoopUsageError, "initialised after"),

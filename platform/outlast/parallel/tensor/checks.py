@@ -45,8 +45,13 @@ def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
                     )
                 raise
             seen.append({each: each.seen[0] for each in stretches if each.seen})
-    wrong = [each for each, was in seen[0].items() if each in seen[1] and _differ(was, seen[1][each])]
-    first = min(wrong, key=lambda each: each.seen_at, default=None)
+    in_order = enumerate(sorted(seen[0].keys() & seen[1].keys(), key=lambda each: each.seen_at), 1)
+    wrong = (
+        each
+        for depth, each in in_order
+        if _differ(seen[0][each], seen[1][each], _tolerance(seen[0][each], depth))
+    )
+    first = next(wrong, None)
     coarsest = max(_tolerance(each) for each in [*seen[0].values(), losses[0]])
     mine = [first.seen_at, first.name] if first else None
     verdicts = replica.meet("the rehearsal", [mine, _differ(losses[0], losses[1], coarsest)])
@@ -60,15 +65,21 @@ def rehearse(forward: Forward, replica: Replica) -> Generator[Any, None, None]:
         )
 
 
-def _tolerance(tensor: torch.Tensor) -> float:
-    return max(math.sqrt(torch.finfo(tensor.dtype).eps), _GPU_TOLERANCE * tensor.is_cuda)
+def _tolerance(tensor: torch.Tensor, depth: float = math.inf) -> float:
+    """Fresh attention is nearly uniform, so heads that are cut wrongly may change it by only a few percent.
+
+    In half precision, only the first stretches, where rounding has not yet added up, can show that.
+    """
+    rounding = torch.finfo(tensor.dtype).eps
+    added_up = depth * rounding if tensor.itemsize <= 2 else math.inf
+    return max(min(math.sqrt(rounding), added_up), _GPU_TOLERANCE * tensor.is_cuda)
 
 
-def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float | None = None) -> bool:
+def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     if first.shape != second.shape:
         return True
     error = (first.double() - second.double()).norm()
-    return bool(error > (tolerance or _tolerance(first)) * first.double().norm())
+    return bool(error > tolerance * first.double().norm())
 
 
 def find_disagreement(

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from outlast.parallel.tensor.styles import PlanError
+
 if TYPE_CHECKING:
     from outlast.parallel.tensor.layers import LiveStretch
 
@@ -19,8 +21,8 @@ _HEADS = -3
 
 
 class _WholeMasks(TorchFunctionMode):
-    def __init__(self, stretch: "LiveStretch") -> None:
-        self.stretch = stretch
+    def follow(self, stretch: "LiveStretch") -> None:
+        self.stretch, self._checkpoint = stretch, _enclosing_checkpoint()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,6 +48,13 @@ class _WholeMasks(TorchFunctionMode):
     def _padded(self, part: torch.Tensor, dim: int, value: float = 0) -> torch.Tensor:
         stretch = self.stretch
         stretch.has_dropout = True
+        if _enclosing_checkpoint() not in (None, self._checkpoint):
+            # Its recomputation would pass no column layer, and so draw a mask for the part alone.
+            raise PlanError(
+                f"Dropout between {stretch.name} is under activation checkpointing, but those layers are "
+                "not, so the backward pass would drop other places. Checkpoint the whole module, or set that "
+                "dropout to 0"
+            )
         step = part.shape[dim] // len(stretch.computed)
         ends = (stretch.computed.start * step, (stretch.units - stretch.computed.stop) * step)
         return F.pad(part, (*[0, 0] * (part.dim() - 1 - dim % part.dim()), *ends), value=value)
@@ -55,12 +64,20 @@ class _WholeMasks(TorchFunctionMode):
         return whole.narrow(dim, run.start * step, len(run) * step).contiguous()
 
 
+def _enclosing_checkpoint() -> object:
+    """The innermost call of torch.utils.checkpoint that will run the present code again, if any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
+        return hooks[0]
+    # The re-entrant kind is an autograd Function, and only those turn forward-mode gradients off.
+    return None if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() else "re-entrant"
+
+
 def watch(stretch: "LiveStretch") -> None:
     """From a column to its row, which no `with` can span."""
-    if isinstance(mode := _get_current_function_mode(), _WholeMasks):
-        mode.stretch = stretch
-    else:
-        _WholeMasks(stretch).__enter__()
+    if not isinstance(mode := _get_current_function_mode(), _WholeMasks):
+        mode = _WholeMasks().__enter__()
+    mode.follow(stretch)
 
 
 def unwatch() -> None:

@@ -255,11 +255,3 @@ def split(layer: Layer, cut: Cut, stretch: LiveStretch) -> None:
         module.parts[name] = part
     module.mark_parameters()
     module.is_all_here, module.given_start = stretch.replica.degree == 1, module.start()
-
-
-def sum_gradients(module: nn.Module, replica: Replica) -> None:
-    """For a module that is whole, and is given only this rank's heads."""
-    for parameter in module.parameters():
-        was_trainable = parameter.requires_grad  # It may be unfrozen later, and a hook needs it so now.
-        parameter.requires_grad_().register_hook(lambda gradient: replica.sum_(gradient.contiguous().clone()))
-        parameter.requires_grad_(was_trainable)

@@ -62,10 +62,10 @@ class Stretch:
     counts: list[Count] = field(default_factory=list)
 
 
-def read_plan(model: nn.Module, plan: Any, full_degree: int) -> tuple[list[Stretch], list[nn.Module]]:
+def read_plan(model: nn.Module, plan: Any, full_degree: int) -> tuple[list[Stretch], list[Layer]]:
     """The stretches, and the modules that are whole but work inside one."""
     matched = _match(model, plan)
-    replicated = [each.module for each in matched if each.style.kind == "replicated"]
+    replicated = [each for each in matched if each.style.kind == "replicated"]
     layers = [_checked(each) for each in matched if each.style.kind != "replicated"]
     if not layers:
         raise PlanError("The plan splits no layer")

@@ -10,9 +10,10 @@ from torch import nn
 from outlast.parallel.tensor import checks, gradients
 from outlast.parallel.tensor.buckets import Holders, WholeBucket, make_buckets
 from outlast.parallel.tensor.cuts import Cut, units_of
-from outlast.parallel.tensor.layers import LiveStretch, SplitLayer, split, sum_gradients
-from outlast.parallel.tensor.planning import Stretch
+from outlast.parallel.tensor.layers import LiveStretch, SplitLayer, split
+from outlast.parallel.tensor.planning import Layer, Stretch
 from outlast.parallel.tensor.replica import Replica
+from outlast.parallel.tensor.replicated import sum_gradients
 from outlast.parallel.tensor.styles import PlanError
 from outlast.trainer.power import ask_for_power
 from outlast.training.buckets import Bucket
@@ -41,14 +42,14 @@ class Sharding:
         self._agreements = 0
         self._power = ask_for_power(team.full_degree / self.replica.degree)
 
-    def apply(self, model: nn.Module, stretches: Sequence[Stretch], replicated: Sequence[nn.Module]) -> None:
+    def apply(self, model: nn.Module, stretches: Sequence[Stretch], replicated: Sequence[Layer]) -> None:
         self._start_from_rank_0(model)
         for planned in stretches:
             stretch = LiveStretch(planned, self.replica)
             for layer, cut in planned.layers:
                 split(layer, cut, stretch)
-        for module in replicated:
-            sum_gradients(module, self.replica)
+        for layer in replicated:
+            sum_gradients(layer.name, layer.module, self.replica)
         for module in model.modules():
             # Their fast paths for inference go round the layers to the weights, unless there is a hook.
             if isinstance(module, nn.TransformerEncoderLayer):
