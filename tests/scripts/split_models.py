@@ -179,6 +179,7 @@ MODELS = {
     ),
     "on meta, layer by layer": lambda: (Model(Fused), None),
     "normed queries on meta": lambda: MODELS["normed queries"](),
+    "normed queries without dropout": lambda: MODELS["normed queries"](),
     "fine-tuned": lambda: (Model(Grouped), GROUPED | VOCABULARY_TOO),
     "llama": llama,
     "needless sum": lambda: (Model(Grouped), GROUPED | {"norm": parallel.ReplicatedParallel()}),
@@ -216,7 +217,7 @@ def train(name, split=True, steps=3, mistake=None, compiled=False, scaled=False,
     ShardBucket.send = lambda bucket: sends.append(torch._C._current_graph_task_id() >= 0) or send(bucket)
     torch.manual_seed(run.rank if name == "gathered" else 0)
     model, plan = MODELS[name]()
-    model.to(dtype)
+    model.to(dtype).train(name != "normed queries without dropout")
     optimizer = fine_tuning(model) if name == "fine-tuned" else None
     if split and name == "on meta, layer by layer":
         weights = copy.deepcopy(model.state_dict())

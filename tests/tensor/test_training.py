@@ -58,9 +58,10 @@ def test_rounding_in_half_precision_is_not_taken_for_a_wrong_plan(models, name):
         assert not isinstance(rank, Exception), rank
 
 
-def test_a_compiled_model(models):
-    (reference,) = on_replicas("1", models.train, "fused without dropout", split=False, steps=2)
-    assert_same(on_replicas("2", models.train, "fused without dropout", compiled=True, steps=2), reference)
+@pytest.mark.parametrize("name", ["fused without dropout", "normed queries without dropout"])
+def test_a_compiled_model(models, name):
+    (reference,) = on_replicas("1", models.train, name, split=False, steps=2)
+    assert_same(on_replicas("2", models.train, name, compiled=True, steps=2), reference)
 
 
 def test_an_overflow_in_one_part_makes_the_whole_replica_skip_the_step(models):
