@@ -66,8 +66,14 @@ async def test_a_body_reaches_the_class_as_its_content_type_says(load, content_t
 
 @pytest.mark.parametrize(
     ("content_type", "body"),
-    [(b"", b"{a: 1}"), (b"", b"[" * 100_000), (b"text/plain", b"\xff"), (b"text/plain; charset=no", b"a")],
-    ids=["not JSON", "too deep", "not UTF-8", "no such charset"],
+    [
+        (b"", b"{a: 1}"),
+        (b"", b"[" * 100_000),
+        (b"text/plain", b"\xff"),
+        (b"text/plain; charset=no", b"a"),
+        (b"text/plain; charset*0=a; charset*=b", b"a"),
+    ],
+    ids=["not JSON", "too deep", "not UTF-8", "no such charset", "garbled type"],
 )
 async def test_a_body_that_cannot_be_read_is_the_callers_fault(load, content_type, body):
     with pytest.raises(BadRequest):
@@ -98,8 +104,68 @@ async def test_a_plain_class_lives_on_one_thread_and_cannot_end_its_replica_by_r
     for error in (SystemExit(1), StopIteration(), KeyError(1), RuntimeError("CUDA out of memory.")):
         assert (await model.answer((2, error))).status == 500
     assert model.spoiled == [] and (model.gauge.begun, model.gauge.busy_since) == (2, 0.0)
-    await model.answer((3, error := RuntimeError("CUDA error: device-side assert triggered")))
-    assert model.spoiled == [error]
+
+
+async def test_a_cuda_error_spoils_the_replica_but_not_a_request_that_speaks_of_one(load):
+    model = await load("""
+        class Model:
+            def __call__(self, request):
+                raise RuntimeError(f"No label {request}" if request else "device-side assert triggered")
+    """)
+    assert (await model.answer((1, "CUDA error: uncorrectable ECC error encountered"))).status == 500
+    assert model.spoiled == []
+    await model.answer((2, None))
+    assert len(model.spoiled) == 1
+
+
+@pytest.mark.parametrize(("batch", "body"), [(None, b'[{"text": %s}]'), (4, b'{"text": %s}')])
+async def test_a_request_has_the_annotated_shape_and_a_validators_bug_fails_only_it(load, batch, body):
+    source = """
+        import pydantic
+        class Line(pydantic.BaseModel):
+            text: str
+            @pydantic.field_validator("text", mode="before")
+            def tidy(cls, given): return given.strip()
+        class Model:
+            def __call__(self, lines: list[Line]): return [line.text for line in lines]
+    """
+    model = await load(source, batch=batch)
+
+    async def answer(numbered):
+        return (await model.answer_batch([numbered]))[0] if batch else await model.answer(numbered)
+
+    assert (await model.respond(1, b"", body % b'" a "', answer)).body == (b'"a"' if batch else b'["a"]')
+    assert (await model.respond(2, b"", body % b"1", answer)).status == 500
+    assert (await model.respond(3, b"", b"1", answer)).status == 400
+
+
+async def test_an_async_call_that_never_ends_or_cancels_itself_gives_its_place_back(load):
+    source = """
+        import asyncio
+        class Model:
+            calls = 0
+            async def __call__(self, error):
+                Model.calls += 1
+                if isinstance(error, BaseException): raise error
+                await asyncio.Future()
+    """
+    model = await load(source, request_timeout=0.01)
+    assert [each.status for each in await model.answer_batch([(1, 0), (2, 0)])] == [504, 504]
+    assert model._instance.calls == 1
+    for error in (asyncio.CancelledError(), TimeoutError()):
+        assert (await model.answer((3, error))).status == 500
+
+
+async def test_a_constructor_that_runs_out_of_an_iterator_fails_to_load(load):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await asyncio.wait_for(load(ECHO + "\n    def __init__(self): next(iter([]))"), 30)
+
+
+async def test_a_health_check_may_answer_with_an_arrays_false(load):
+    source = "import numpy\n" + ECHO + "\n    def check_health(self): return numpy.isfinite([%s]).all()"
+    await (await load(source % "1")).check_health()
+    with pytest.raises(RuntimeError, match="returned False"):
+        await (await load(source % "numpy.nan")).check_health()
 
 
 async def test_a_batch_of_the_wrong_length_gives_nobody_anothers_answer(load):

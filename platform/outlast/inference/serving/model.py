@@ -9,7 +9,7 @@ import time
 import traceback
 import typing
 from codecs import BOM_UTF8
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.message import Message
@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from outlast.failures import ApplicationError, RankExit, capture, judge
+from outlast.failures.phrases import kinds_in
 from outlast.failures.verdicts import HARDWARE_KINDS
 from outlast.inference.errors import BadRequest
 from outlast.inference.serving.messages import Answer, Gauge
@@ -31,6 +32,11 @@ _JSON_TYPES = ("application/json", "application/x-www-form-urlencoded")
 """curl calls whatever it is given a form."""
 _SPOILS_THE_PROCESS = {*HARDWARE_KINDS, "device_assert", "illegal_memory_access", "gpu_error"}
 """After these, every CUDA call fails."""
+_QUOTABLE_CHARACTERS = 1 << 20
+
+
+class Overdue(Exception):
+    pass
 
 
 class Model:
@@ -41,9 +47,10 @@ class Model:
         self._thread = ThreadPoolExecutor(1, "model")
 
     async def load(self) -> None:
-        self._instance = await asyncio.wrap_future(self._thread.submit(self._construct))
+        self._instance = await asyncio.wrap_future(self._thread.submit(_carry, self._construct))
         self._call = self._instance.__call__
-        self.is_async, self._schema = iscoroutinefunction(self._call), _request_schema(self._call)
+        self.is_async = iscoroutinefunction(self._call)
+        self._schema = _request_schema(self._call, is_batched=self._spec.batch is not None)
 
     def _construct(self) -> Any:
         module, _, name = self._spec.class_.rpartition(":")
@@ -63,26 +70,33 @@ class Model:
     async def check_health(self) -> None:
         if not (check := getattr(self._instance, "check_health", None)):
             return
-        try:
-            # A plain method waits its turn behind the requests, and the host times it once it runs.
-            async with asyncio.timeout(self._spec.request_timeout if iscoroutinefunction(check) else None):
-                is_healthy = await self._run(check, 0)
-        except TimeoutError as error:
-            raise RuntimeError("check_health did not answer in time") from error
-        if is_healthy is False:
+        # A plain method waits its turn behind the requests, and the host times it once it runs.
+        is_healthy = await self._run(check, 0)
+        if is_healthy is False or (hasattr(is_healthy, "tolist") and is_healthy.tolist() is False):
             raise RuntimeError("check_health returned False")
 
+    async def respond(
+        self, number: int, content_type: bytes, body: bytes, answer: Callable[..., Awaitable[Answer]]
+    ) -> Answer:
+        """Were this to raise, the request would be taken for lost, and go on to end each replica in turn."""
+        try:
+            request = self.decode(content_type, body)
+        except (Exception, SystemExit) as error:  # The validators of a pydantic model are the user's code.
+            return self._refusal(error, body)
+        return await answer((number, request))
+
     def decode(self, content_type: bytes, body: bytes) -> Any:
+        if self._schema:
+            try:
+                return self._schema.validate_json(body.removeprefix(BOM_UTF8) or b"{}")
+            except ValidationError as error:
+                problems = (": ".join(map(str, [*each["loc"], each["msg"]])) for each in error.errors()[:10])
+                raise BadRequest("; ".join(problems)) from None
         kind, charset = _parse_content_type(content_type)
         try:
-            if self._schema:
-                return self._schema.model_validate_json(body.removeprefix(BOM_UTF8) or b"{}")
             if kind in _JSON_TYPES or kind.endswith("+json"):
                 return pydantic_core.from_json(body.removeprefix(BOM_UTF8)) if body else None
             return body.decode(charset) if kind.startswith("text/") else body
-        except ValidationError as error:
-            problems = (": ".join(map(str, [*each["loc"], each["msg"]])) for each in error.errors()[:10])
-            raise BadRequest("; ".join(problems)) from None
         except (UnicodeError, LookupError):
             raise BadRequest(f"The body cannot be read as {charset.removesuffix('-sig')}.") from None
         except ValueError as error:
@@ -95,7 +109,7 @@ class Model:
         try:
             return _encode(await self._run(self._call, number, request))
         except (Exception, SystemExit) as error:
-            return self._refusal(error)
+            return self._refusal(error, request)
 
     async def answer_batch(self, numbered: list[tuple[int, Any]]) -> list[Answer]:
         numbers, requests = zip(*numbered, strict=True)
@@ -103,10 +117,13 @@ class Model:
             results = await self._run(self._call, max(numbers), list(requests))
             if isinstance(results, str | bytes | dict) or len(results) != len(requests):
                 raise TypeError("With `batch`, __call__ takes a list, and returns a list of the same length.")
-            return [self._refusal(each) if isinstance(each, Exception) else _encode(each) for each in results]
+            return [
+                self._refusal(result, request) if isinstance(result, Exception) else _encode(result)
+                for result, request in zip(results, requests, strict=True)
+            ]
         except (Exception, SystemExit) as error:
-            if len(numbered) == 1 or _spoils_the_process(error):
-                return [self._refusal(error)] * len(numbered)
+            if len(numbered) == 1 or isinstance(error, Overdue) or _spoils_the_process(error, requests):
+                return [self._refusal(error, requests)] * len(numbered)
         # One caller's request must not fail another's. Halves also get round a batch that ran out of memory.
         half = len(numbered) // 2
         return await self.answer_batch(numbered[:half]) + await self.answer_batch(numbered[half:])
@@ -117,26 +134,49 @@ class Model:
         def run_plainly() -> Any:
             gauge.begun, gauge.busy_since = max(gauge.begun, number), time.monotonic()
             try:
-                return method(*arguments)
-            except StopIteration as error:  # A future cannot carry it, and would never end.
-                raise RuntimeError("StopIteration was raised") from error
+                return _carry(method, *arguments)
             finally:
                 gauge.busy_since = 0.0
 
-        if iscoroutinefunction(method):
+        try:
+            if not iscoroutinefunction(method):
+                return await asyncio.wrap_future(self._thread.submit(run_plainly))
             gauge.begun = max(gauge.begun, number)
-            return await method(*arguments)
-        return await asyncio.wrap_future(self._thread.submit(run_plainly))
+            return await self._run_in_time(method, *arguments)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("CancelledError was raised") from error
 
-    def _refusal(self, error: BaseException) -> Answer:
+    async def _run_in_time(self, method: Any, *arguments: Any) -> Any:
+        """A call that never ended would keep its share of the replica for good."""
+        limit = asyncio.timeout(seconds := self._spec.request_timeout)
+        try:
+            async with limit:
+                return await method(*arguments)
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            raise Overdue(f"The model did not answer within {seconds:g} s.") from error
+
+    def _refusal(self, error: BaseException, request: Any) -> Answer:
+        if isinstance(error, Overdue):
+            return Answer.error(504, str(error))
         if isinstance(error, BadRequest):
             return Answer.error(400, str(error).encode(errors="replace").decode())
-        if _spoils_the_process(error):
+        if _spoils_the_process(error, request):
             self._on_spoiled(error)
         else:
             traceback.print_exception(without_own_frames(error))
         # The message could give away a secret, or another caller's request.
         return Answer.error(500, f"The model raised {type(error).__name__}. The service's log has more.")
+
+
+def _carry(method: Any, *arguments: Any) -> Any:
+    try:
+        return method(*arguments)
+    except StopIteration as error:  # A future cannot carry it, and would never end.
+        raise RuntimeError("StopIteration was raised") from error
 
 
 def without_own_frames(error: BaseException) -> BaseException:
@@ -152,25 +192,37 @@ def without_own_frames(error: BaseException) -> BaseException:
 def _parse_content_type(header: bytes) -> tuple[str, str]:
     message = Message()
     message["content-type"] = header.decode("latin-1") or "application/json"
-    return message.get_content_type(), message.get_content_charset("utf-8-sig")
+    try:
+        return message.get_content_type(), message.get_content_charset("utf-8-sig")
+    except (TypeError, ValueError):
+        raise BadRequest("The Content-Type cannot be read.") from None
 
 
-def _spoils_the_process(error: BaseException) -> bool:
+def _spoils_the_process(error: BaseException, request: Any) -> bool:
     if isinstance(error, BadRequest):
         return False
-    verdict = judge([RankExit(None, "", 0.0, None, capture(error), "")]).verdict
-    return verdict.kind in _SPOILS_THE_PROCESS or verdict.kind == "declared_infrastructure"
+    kind = judge([RankExit(None, "", 0.0, None, capture(error), "")]).verdict.kind
+    if kind not in _SPOILS_THE_PROCESS:
+        return kind == "declared_infrastructure"
+    # An error may quote its request, and a caller's words are no evidence against a GPU.
+    return kind not in kinds_in(repr(request)[:_QUOTABLE_CHARACTERS].replace("\\n", "\n"))
 
 
-def _request_schema(method: Any) -> type[BaseModel] | None:
-    """The pydantic model that `__call__` says it takes, alone or in a list."""
+def _request_schema(method: Any, *, is_batched: bool) -> TypeAdapter[Any] | None:
+    """For one request, if the annotation of `__call__` has a pydantic model in it."""
     with suppress(NameError):  # An annotation that only a type checker can resolve.
         hints = typing.get_type_hints(method)
-        hint = hints.get(next(iter(inspect.signature(method).parameters), ""))
-        for part in (hint, *typing.get_args(hint)[:1]):
-            if inspect.isclass(part) and issubclass(part, BaseModel):
-                return part
+        hint: Any = hints.get(next(iter(inspect.signature(method).parameters), ""))
+        if is_batched:
+            hint = next(iter(typing.get_args(hint)), hint)
+        if _has_model(hint):
+            return TypeAdapter(hint)
     return None
+
+
+def _has_model(hint: Any) -> bool:
+    is_model = inspect.isclass(hint) and issubclass(hint, BaseModel)
+    return is_model or any(map(_has_model, typing.get_args(hint)))
 
 
 def _encode(result: Any) -> Answer:

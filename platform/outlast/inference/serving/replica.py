@@ -17,7 +17,6 @@ from ray._common.network_utils import build_address
 from ray.serve._private import replica as serve_replica
 
 from outlast.failures import capture
-from outlast.inference.errors import BadRequest
 from outlast.inference.serving.messages import Answer, Gauge
 from outlast.inference.serving.model import Model, without_own_frames
 from outlast.launch import channel
@@ -58,11 +57,7 @@ class Replica:
         """Number 0 only shows that requests get through."""
         if number == 0:
             return 200, b"", b""
-        try:
-            request = self._model.decode(content_type, body)
-        except BadRequest as error:
-            return Answer.error(400, str(error))[:]
-        return (await self._answer((number, request)))[:]
+        return (await self._model.respond(number, content_type, body, self._answer))[:]
 
     async def check_health(self) -> None:
         """Never raises: it is for the supervisor, and not for Serve, to decide on another replica."""
