@@ -16,7 +16,7 @@ inference.serving
 supervisor
 worker
 training parallel
-controller.messages cluster inference
+controller.messages cluster inference worker.power
 health
 launch
 trainer

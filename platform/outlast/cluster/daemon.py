@@ -208,6 +208,9 @@ def main() -> None:
             signal.signal(number, signal.SIG_IGN)
         processes.kill_descendants()
         shutil.rmtree(temp_dir, ignore_errors=True)
+        from outlast.worker import power  # Late, because this process forks.
+
+        power.restore_limits()
 
 
 if __name__ == "__main__":
