@@ -153,7 +153,7 @@ def test_with_json_standard_output_holds_nothing_else(platform):
     assert platform.json("status") == [final]
     assert platform.json("status", "job") == platform.json("cancel", "job") == final
     assert [line["text"] for line in platform.json("logs", "job")] == ["a", "b"]
-    assert platform.json("events", "job")[0].keys() == {"time", "type", "message"}
+    assert platform.json("events", "job")[0].keys() == {"time", "type", "message", "failure"}
     assert platform.json("retry", "job")["state"] == "STARTING"
     assert platform.json("resize", "job", 3)["min_workers"] == 3
     assert [(node["state"], node["workers"]) for node in platform.json("nodes")] == [("HEALTHY", 1)] * 3

@@ -134,7 +134,8 @@ def test_a_job_waits_for_what_other_users_of_ray_hold(cluster, waiter):
     with cluster.use_ray(f"{hold}; input()", stdin=subprocess.PIPE) as other:
         wait_until(lambda: any(node.cpus_in_use for node in healthy(cluster)), "the other user's actor")
         job = cluster.client.submit(waiter.spec(workers=2))
-        assert "other work on the Ray cluster" in job.status().reason
+        # For a moment it may be taken for a worker that the last job has just left.
+        wait_until(lambda: "other work on the Ray cluster" in job.status().reason, "the reason")
         waiter.release()
         other.communicate("\n")
     assert job.wait().state == "SUCCEEDED"

@@ -57,7 +57,12 @@ class ServedController:
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         fresh = httpx.Limits(max_keepalive_connections=0)
         return httpx.Client(
-            base_url=self.address + path, headers=headers, limits=fresh, trust_env=False, verify=False
+            base_url=self.address + path,
+            headers=headers,
+            limits=fresh,
+            trust_env=False,
+            verify=False,
+            timeout=30,
         )
 
     def add_node(self, name, total=None):

@@ -52,7 +52,9 @@ def of_ranks(
         }
         if assignment.gpus_per_worker:
             values["CUDA_VISIBLE_DEVICES"] = _visible_gpus(neighbours)
-        elif len(slots) > 1 and not assignment.uses_slices and "ACCELERATE_USE_CPU" not in assignment.spec.env:
+        elif (
+            len(slots) > 1 and not assignment.uses_slices and "ACCELERATE_USE_CPU" not in assignment.spec.env
+        ):
             values["ACCELERATE_USE_CPU"] = "true"  # Or each rank of such a script trains alone.
         if assignment.spec.tensor_parallel > 1 and slot.facts and slot.facts.gpus:
             values[POWER_VARIABLE] = f"{slot.node} {slot.facts.gpus[0]}"
