@@ -20,11 +20,10 @@ from outlast.controller.queue import Queue
 from outlast.controller.schedules import Schedules
 from outlast.controller.settings import Settings, Watched
 from outlast.controller.slicing import why_no_slice
-from outlast.controller.store import Job, Store, need_of
+from outlast.controller.store import Job, Store, need_of, slice_size_of
 from outlast.controller.surveyor import Surveyor
 from outlast.controller.warden import Warden
 from outlast.health.node_record import NodeRecord
-from outlast.inference.mig.allotment import Size
 from outlast.spec import JobSpec
 
 _FIRST_LOOK_SECONDS = 15.0
@@ -34,7 +33,8 @@ class Controller:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.token = home.token()
-        self.jobs = Jobs(Store(home.state), home.ray_life(), self._announce, self._tell_of_end)
+        ray_life = home.ray_life()
+        self.jobs = Jobs(Store(home.state), ray_life, self._announce, self._tell_of_end)
         self.surveyor = Surveyor(self.jobs.active.values, self.schedule)
         self.queue, self.schedules = Queue(self.jobs, self.surveyor.in_flux), Schedules(self.jobs)
         self.settings = Watched(Settings, home.settings_file)
@@ -61,7 +61,7 @@ class Controller:
         self.last_used = time.monotonic()
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self.jobs.lose_earlier_cluster(time.time())
-        if home.ray_life() == NO_HEAD:
+        if ray_life == NO_HEAD:
             self.nodes_seen.set()
             for job in self.jobs.active.values():
                 job.run.shortfall = "Ray's head does not answer. The job goes on once it is back."
@@ -97,7 +97,7 @@ class Controller:
         nodes = [node for node in self.nodes.values() if not fleet.is_lost(node)]
         if self.can_grow or not nodes or any(node.awaits_survey for node in nodes):
             return ""
-        return why_no_slice(Size(spec.resources.mig, spec.resources.gpu_memory), (n.inventory for n in nodes))
+        return why_no_slice(slice_size_of(spec), (node.inventory for node in nodes))
 
     @property
     def has_work(self) -> bool:

@@ -99,7 +99,7 @@ class Job:
 
     @property
     def slice_size(self) -> Size:
-        return Size(self.spec.resources.mig, self.spec.resources.gpu_memory)
+        return slice_size_of(self.spec)
 
     @property
     def checkpoint_path(self) -> str:
@@ -113,6 +113,10 @@ class Job:
 
 def need_of(spec: JobSpec, gpus: int) -> Amount:
     return Amount(spec.resources.cpu, gpus, spec.resources.memory or 0)
+
+
+def slice_size_of(spec: JobSpec) -> Size:
+    return Size(spec.resources.mig, spec.resources.gpu_memory)
 
 
 class Store:
